@@ -38,18 +38,6 @@ def every_type(ids):
     return pa.table(table | gaps)
 
 
-def on_earth(ids):
-    """Return `labelled`, spread over the globe."""
-    table = labelled(ids)
-    return {"lat": table.pop("x") * 7.2 - 90, "lon": table.pop("y") * 13.7 - 180} | table
-
-
-# The files in tests/data were made from these, so the rows that they give must never change.
-SAMPLES = {"flat": every_type, "earth": on_earth}
-SAMPLE_SEGMENTS = {"flat": [range(64), range(64, 97)], "earth": [range(600), range(600, 660), range(660, 661)]}
-SAMPLE_DELETES = [0, 13, 70]
-
-
 def rows_of(table, ids):
     """Return {id: row}, where a row is a tuple of plain values."""
     return dict(zip(map(int, ids), (tuple(row.values()) for row in pa.table(table).to_pylist()), strict=True))

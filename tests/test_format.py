@@ -1,16 +1,9 @@
-"""The file is plain HDF5, old files stay readable, and other HDF5 software can't make kdstore lose anything."""
+"""The file is plain HDF5, and other HDF5 software can't make kdstore lose anything."""
 
-import shutil
-from pathlib import Path
-
-import brute
 import h5py
 import numpy as np
 import pytest
 from storage_checks import (
-    SAMPLE_DELETES,
-    SAMPLE_SEGMENTS,
-    SAMPLES,
     assert_exact,
     every_type,
     expected,
@@ -20,24 +13,6 @@ from storage_checks import (
 )
 
 import kdstore
-
-
-@pytest.mark.parametrize("space", SAMPLES)
-def test_files_of_format_1_open_whole_and_can_be_changed(path, space):
-    shutil.copyfile(Path(__file__).parent / "data" / f"format1_{space}.h5", path)
-    make, segments = SAMPLES[space], SAMPLE_SEGMENTS[space]
-    rows = expected([i for i in range(segments[-1].stop) if i not in SAMPLE_DELETES], make)
-    index = kdstore.open(path, "r+")
-    assert stored(path) == plain_contents(path) == rows
-    assert [index.info()[key] for key in ("space", "segments", "deleted")] == [space, len(segments), 3]
-
-    points, metric = [row[:2] for row in rows.values()], {"sphere": brute.EARTH_RADIUS} if space == "earth" else {}
-    found = index.nearest(dict(zip(index.info()["coords"], [12.3, 4.56], strict=True)), k=5)
-    distances, ids = brute.nearest(points, [12.3, 4.56], 5, ids=list(rows), **metric)
-    assert found.ids.tolist() == ids[0].tolist() and found.distances == pytest.approx(distances[0], rel=1e-9)
-
-    rows |= expected(index.append(make([index.next_id])), make)
-    assert stored(path) == plain_contents(path) == rows
 
 
 @pytest.mark.parametrize(("make", "commits"), [(labelled, 90), (every_type, 20)])

@@ -1,0 +1,85 @@
+"""What users stored with a released version opens, whole, and goes on working."""
+
+import pickle
+import shutil
+from pathlib import Path
+
+import brute
+import joblib
+import numpy as np
+import pytest
+import samples
+from storage_checks import contents, expected, labelled, plain_contents, stored
+
+import kdstore
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+METRICS = {"flat": {}, "earth": {"sphere": brute.EARTH_RADIUS}, "periodic": {"period": samples.PERIOD}}
+QUERY = [15.3, 4.56]
+
+
+@pytest.fixture(autouse=True)
+def copies(tmp_path, monkeypatch):
+    """Work in a copy of tests/data. The pickles that name a file name it relative to that folder."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "data", tmp_path / "data"))
+
+
+def live(commits):
+    return [i for i in range(commits[-1].stop) if i not in samples.DELETES]
+
+
+def assert_nearest(found, rows, **metric):
+    distances, ids = brute.nearest([row[:2] for row in rows.values()], QUERY, 5, ids=list(rows), **metric)
+    assert found.ids.tolist() == ids[0].tolist() and found.distances == pytest.approx(distances[0], rel=1e-9)
+
+
+@pytest.mark.parametrize("name", samples.INDEXES)
+def test_an_index_opens_whole_and_can_be_changed(name):
+    path, (make, commits, options) = f"format1_{name}.h5", samples.INDEXES[name]
+    rows, index = expected(live(commits), make), kdstore.open(path, "r+")
+    assert stored(path) == plain_contents(path) == rows
+    info = index.info()
+    assert (info["segments"], info["deleted"], info["dtype"]) == (len(commits), 3, options.get("dtype", "float64"))
+    assert_nearest(index.nearest(dict(zip(info["coords"], QUERY, strict=True)), k=5), rows, **METRICS[name])
+
+    rows |= expected(index.append(make([index.next_id])), make)
+    assert stored(path) == plain_contents(path) == rows
+    index.rebalance()
+    assert stored(path) == plain_contents(path) == rows
+
+
+def test_a_pickled_index_and_its_results_load():
+    index, records, near, matches, pairs = pickle.loads(Path("format1_index.pickle").read_bytes())
+    rows = expected(live(samples.PICKLED_IDS))
+    index.verify()
+    assert contents(index) == rows
+    assert_nearest(index.nearest(QUERY, k=5), rows)
+    assert records.ids.tolist() == [1, 2] and near.ids.tolist() == index.nearest([5, 5], 3).ids.tolist()
+    assert matches.ids.tolist() == index.within([5, 5], 2, sort=True).ids.tolist()
+    assert (pairs.to_sparse() != index.pairs(0.6).to_sparse()).nnz == 0
+
+    rows |= expected(index.append(labelled([330])))
+    index.save("saved.h5")
+    assert stored("saved.h5") == plain_contents("saved.h5") == rows
+
+
+@pytest.mark.parametrize("name", ["format1_estimator.joblib", "format1_model.joblib"])
+def test_a_dumped_estimator_predicts_and_learns(name):
+    model, (points, labels) = joblib.load(name), samples.training_set()
+    assert model.kneighbors(points + 0.1)[1].tolist() == brute.nearest(points, points + 0.1, 3)[1].tolist()
+    assert model.set_params(n_neighbors=1).predict(points).tolist() == labels.tolist()
+    assert model.partial_fit([[99, 99]], ["yew"]).predict([[98, 98]]).tolist() == ["yew"]
+
+
+@pytest.mark.parametrize("is_pickled", [False, True])
+def test_a_dask_set_opens_whole(is_pickled):
+    sharded = kdstore.dask.open("format1_shards")
+    if is_pickled:
+        sharded = pickle.loads(Path("format1_shards.pickle").read_bytes())
+    rows, query = expected(samples.SHARDED_IDS, samples.on_earth), {"lat": QUERY[0], "lon": QUERY[1]}
+    sharded.verify()
+    assert_nearest(sharded.nearest(query, k=5).compute(), rows, **METRICS["earth"])
+
+    everything = sharded.within(query, np.inf).to_dataframe().compute()
+    found = everything.astype(object).where(everything.notna(), None).itertuples(index=False)
+    assert {row[1]: tuple(row[3:]) for row in found} == rows
