@@ -23,8 +23,8 @@ from kdstore.errors import (
 from kdstore.index import Index, build, open
 from kdstore.kernels.arguments import MISSING
 from kdstore.results import Matches, Neighbors, Pairs, Records
+from kdstore.tree.build.budget import Progress
 from kdstore.tree.outline import Node
-from kdstore.tree.spool import Progress
 
 __version__ = "0.1.0"
 

@@ -5,16 +5,17 @@ import math
 import os
 import uuid
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from kdstore import inspection, options, sources
-from kdstore.changes import merging
+from kdstore import io
+from kdstore.changes import merging, policy
 from kdstore.changes.creation import create
 from kdstore.changes.transaction import Transaction
 from kdstore.changes.writer import Writer
+from kdstore.common import options
 from kdstore.errors import (
     IndexExistsError,
     IndexStateError,
@@ -23,16 +24,16 @@ from kdstore.errors import (
     RebalanceWarning,
     StaleIndexError,
 )
+from kdstore.query import inspection
+from kdstore.query.calls import Searches, Where
 from kdstore.results import Records
-from kdstore.searches import Searches, Where
-from kdstore.sources.parts import is_many, refuse_overwriting
 from kdstore.space import new_schema
 from kdstore.store.snapshot import Snapshot
 from kdstore.store.stores import FileStore, MemoryStore, Store
-from kdstore.tree import policy
+from kdstore.tree.build.budget import Budget, Progress
+from kdstore.tree.build.spool import Spool
 from kdstore.tree.checks import check_segment
 from kdstore.tree.outline import Node, outline
-from kdstore.tree.spool import Budget, Progress, Spool
 from kdstore.view import View, notify
 
 Path = str | os.PathLike[str]
@@ -56,26 +57,31 @@ def build(
     overwrite: bool = False,
     progress: Callback = None,
     encoding: str | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    quote: str | None = None,
+    header: bool | None = None,
+    skip_rows: int | None = None,
+    missing: str | Sequence[str] | None = None,
 ) -> "Index":
     """Index `points` in a new file, or in memory if `path` is None, and return it open for writing.
 
     The file appears only when it is complete. Input larger than `memory` spills beside it.
     A table's other columns are stored too: `keep` narrows them, `values` adds more, `types` overrides their types.
     `period` wraps flat space. `dtype="float32"` refuses values that it can't hold exactly.
-    `progress` is called with a `Progress` now and then.
+    `progress` is called with a `Progress` now and then. `encoding` and the arguments after it describe text files.
     """
     store = MemoryStore() if path is None else _new_file(path, overwrite)
-    if overwrite:
-        refuse_overwriting(store.path, *(points if isinstance(points, list | tuple) and is_many(points) else [points]))
     budget = _with_progress(_budget(store, memory, workers), progress)
-    source = sources.read(
+    source = io.read(
         points,
         coords=coords,
         keep=keep,
         values=values,
         space=space,
         chunk_bytes=budget.chunk_bytes,
-        encoding=encoding,
+        text=io.TextOptions(encoding, delimiter, decimal, quote, header, skip_rows, missing),
+        target=store.path,
         notify=notify,
     )
     snapshot = create(store, source, new_schema(source.layout, period, dtype), types, budget, overwrite, TIMEOUT)
@@ -184,7 +190,7 @@ class Index(Searches):
         return self._view.space.dim
 
     @property
-    def layout(self) -> sources.Layout:
+    def layout(self) -> io.Layout:
         """The `space`, `dim` and stored coordinate `names` that queries and appends are matched to."""
         return self._view.space.layout
 
@@ -251,11 +257,17 @@ class Index(Searches):
         keep: Any = None,
         encoding: str | None = None,
         progress: Callback = None,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        quote: str | None = None,
+        header: bool | None = None,
+        skip_rows: int | None = None,
+        missing: str | Sequence[str] | None = None,
     ) -> range:
         """Add points in one atomic, durable commit, and return their ids."""
         with self._changing(progress) as (transaction, is_nested):
             view = transaction.view
-            source = sources.read(
+            source = io.read(
                 points,
                 coords=coords,
                 values=values,
@@ -263,7 +275,8 @@ class Index(Searches):
                 like=view.space.layout,
                 ignore=view.schema.dropped,
                 chunk_bytes=self._budget.chunk_bytes,
-                encoding=encoding,
+                text=io.TextOptions(encoding, delimiter, decimal, quote, header, skip_rows, missing),
+                target=self.path,
                 notify=notify,
             )
             return transaction.append(source, copy=is_nested, progress=_with_progress(self._budget, progress).progress)

@@ -8,7 +8,7 @@ import numpy as np
 
 from kdstore.errors import IndexStateError, import_extra
 from kdstore.kernels.arguments import MISSING
-from kdstore.tree.threads import usable_cores
+from kdstore.system.limits import usable_cores
 from kdstore.view import Held, View
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class Records(_Result):
 
     def __getitem__(self, name: str) -> Any:
         """Return a column or a coordinate. If a value or a neighbour is missing, the array is masked there."""
-        from kdstore.sources.arrow import to_numpy
+        from kdstore.common.arrow import to_numpy
 
         return np.require(to_numpy(self.arrow_column(name)), requirements="W").reshape(self.ids.shape)
 
@@ -103,7 +103,7 @@ class Records(_Result):
         """Return a row for each id, ending in the coordinates and stored columns, or just `columns` of them."""
         import pyarrow as pa
 
-        from kdstore.sources.arrow import from_numpy
+        from kdstore.common.arrow import from_numpy
 
         view, leading = self._snapshot, self._leading_columns()
         rows = self if len(leading["id"]) == self.ids.size else Records(view, leading["id"])._read_with(self._workers)
@@ -218,7 +218,7 @@ class Pairs(_Result):
         """Return the columns left, right and distance."""
         import pyarrow as pa
 
-        from kdstore.sources.arrow import from_numpy
+        from kdstore.common.arrow import from_numpy
 
         arrays = list(map(from_numpy, [self.left, self.right, self.distances]))
         return pa.Table.from_arrays(arrays, names=["left", "right", "distance"])

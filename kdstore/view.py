@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from kdstore import sources
+from kdstore import io
+from kdstore.common.messages import listing, show
 from kdstore.errors import UnknownKeyError
-from kdstore.sources.layout import axis_of
-from kdstore.sources.model import listing, show
+from kdstore.io.layout import axis_of
 from kdstore.space import Space
 from kdstore.store.snapshot import Snapshot
-from kdstore.tree.nearest import PROBE_QUERIES, Probe
-from kdstore.tree.scope import Scope
+from kdstore.tree.search.nearest import PROBE_QUERIES, Probe
+from kdstore.tree.search.scope import Scope
 from kdstore.tree.segment import Segment, segments_of
 
 if TYPE_CHECKING:
@@ -61,10 +61,10 @@ class View:
             return None
         import pyarrow as pa
 
-        return pa.schema([(name, sources.parse_type(kind)) for name, kind in self.schema.columns.items()])
+        return pa.schema([(name, io.parse_type(kind)) for name, kind in self.schema.columns.items()])
 
-    def read_queries(self, points: Any, coords: Any) -> sources.Source:
-        return sources.read(points, coords=coords, keep=(), like=self.space.layout, notify=notify, chunk_bytes=8 << 20)
+    def read_queries(self, points: Any, coords: Any) -> io.Source:
+        return io.read(points, coords=coords, keep=(), like=self.space.layout, notify=notify, chunk_bytes=8 << 20)
 
     def resolve(self, name: Any) -> str:
         """Return the column or coordinate that `name` means. "lat" also means a coordinate "Latitude"."""
@@ -78,13 +78,13 @@ class View:
         raise UnknownKeyError(f"there is no column {show(name)}; the index has {listing(names)}")
 
     def type_of(self, name: str) -> "pa.DataType":
-        return sources.parse_type(self.schema.columns.get(name, "float64"))
+        return io.parse_type(self.schema.columns.get(name, "float64"))
 
     def values(self, segment: Segment, name: str, slots: np.ndarray | slice) -> "pa.Array":
         """Return a column or a coordinate in some slots of a segment."""
         if name in self.schema.columns:
             return segment.column_at(list(self.schema.columns).index(name), self.type_of(name), slots)
-        from kdstore.sources.arrow import from_numpy
+        from kdstore.common.arrow import from_numpy
 
         return from_numpy(segment.axis_at(self.space.axes.index(name), slots))
 
@@ -101,7 +101,7 @@ class View:
         """Return a column or a coordinate for `count` located ids: missing for those that weren't found."""
         import pyarrow as pa
 
-        from kdstore.sources.arrow import from_numpy
+        from kdstore.common.arrow import from_numpy
 
         parts = [self.values(segment, name, slots) for segment, _, slots in held]
         if not held or len(held[0].slots) == count:

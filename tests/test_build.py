@@ -10,7 +10,7 @@ import pytest
 from storage_checks import SMALL_MEMORY, assert_exact, beside, contents, every_type, expected, labelled, stored
 
 import kdstore
-from kdstore.store import disk
+from kdstore.system import disk
 
 in_ram_and_spilled = pytest.mark.parametrize("memory", ["1GB", 400_000])
 

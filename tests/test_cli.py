@@ -376,7 +376,7 @@ def test_a_failed_automatic_rebalance_is_a_one_line_warning(points, monkeypatch)
     def fail(*_):
         raise OSError("no\nroom")
 
-    monkeypatch.setattr("kdstore.tree.policy.segments_to_keep", fail)
+    monkeypatch.setattr("kdstore.changes.policy.segments_to_keep", fail)
     result = attempt("delete cloud.h5 --ids 1")
 
     assert result.exit_code == 0

@@ -8,7 +8,7 @@ import pytest
 from storage_checks import beside, contents, expected, finish, labelled, plain_contents, start, stored
 
 import kdstore
-from kdstore.store import disk
+from kdstore.system import disk
 
 
 @pytest.fixture

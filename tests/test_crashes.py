@@ -15,7 +15,7 @@ import pytest
 from storage_checks import beside, contents, expected, finish, labelled, plain_contents, start, stored
 
 import kdstore
-from kdstore.store import disk
+from kdstore.system import disk
 
 SEAM = ["write", "truncate", "sync", "rename"]
 BASE = set(range(400))
@@ -363,7 +363,7 @@ def test_ctrl_c_stops_a_build_or_a_rebalance_and_leaves_no_trace(path):
 
 
 def test_ctrl_c_at_any_call_in_the_locking_leaves_no_lock(path):
-    from kdstore.store import lock, signals
+    from kdstore.system import lock, signals
 
     index = kdstore.build(path, labelled(range(4)))
     previous, tracer = signal.signal(signal.SIGINT, signal.default_int_handler), sys.gettrace()

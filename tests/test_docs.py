@@ -86,11 +86,15 @@ def test_the_command_reference_has_every_command_and_option_and_no_others():
     usages = dict(re.findall(r"(?ms)^### (\w+)\n+```text\n(.*?)```", reference))
     explained = " ".join(re.findall(r"(?m)^\| (`-.*?) \|", reference))
 
+    text_options = " ".join(re.findall(r"(?m)^\| (`-.*?) \|", reference.split("## Text options")[1].split("\n## ")[0]))
+
     def options_in(text):
+        text = text.replace("TEXT OPTIONS", text_options)
         return set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", text))
 
     def options_of(command):
-        return {option.opts[0] for option in command.params if isinstance(option, click.Option)}
+        options = [option for option in command.params if isinstance(option, click.Option)]
+        return {name for option in options for name in [option.opts[0], *option.secondary_opts]}
 
     real = {name: options_of(command) for name, command in main.commands.items()}
     assert {name: options_in(usage) for name, usage in usages.items()} == real

@@ -9,7 +9,7 @@ import pytest
 from worlds import INF, assert_matches, assert_neighbors, assert_pairs, grid, grow, hits, joined, scatter
 
 import kdstore
-from kdstore.selection import Selection
+from kdstore.filter.selection import Selection
 
 BIG = 2**53
 TIMES = ["2024-01-01", "2024-03-01T12:30", None, "2024-07-01T00:00:00.000000001", "1969-12-31T23:59:59.5"]

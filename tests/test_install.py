@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import kdstore
-from kdstore.kernels import native
+from kdstore.kernels.toolchain import native
 
 TESTS = Path(__file__).parent
 PACKAGE = Path(kdstore.__file__).parent
@@ -21,7 +21,7 @@ PRELUDE = """
 import logging, sys
 import numpy as np
 import kdstore
-from kdstore.kernels.native import bind
+from kdstore.kernels.toolchain.native import bind
 logging.basicConfig(stream=sys.stdout, format="%(message).9s")  # one word for each compilation
 logging.getLogger("kdstore.compile").setLevel(logging.INFO)
 """
@@ -93,7 +93,7 @@ def test_an_edit_to_a_file_that_a_kernel_imports_takes_effect(tmp_path, copy):
 
 
 def test_every_kernel_file_is_part_of_the_cache_key(copy, monkeypatch):
-    monkeypatch.setattr(native, "__file__", str(copy / "kernels" / "native.py"))
+    monkeypatch.setattr(native, "__file__", str(copy / "kernels" / "toolchain" / "native.py"))
     sources, digests = list((copy / "kernels").rglob("*.py")), {native._source_digest()}
     for source in sources:
         source.write_text(source.read_text() + "\n")

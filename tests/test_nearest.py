@@ -110,7 +110,7 @@ def test_self_nearest_comes_in_pieces_that_cover_every_point(rng):
 
 
 def test_iter_nearest_reads_chunks_lazily_and_bounds_its_pieces(rng, monkeypatch):
-    monkeypatch.setattr("kdstore.neighbors.PIECE", 50)
+    monkeypatch.setattr("kdstore.query.nearest.PIECE", 50)
     world, queries = grow(rng, scatter(rng, 500, 2)), scatter(rng, 90, 2)
     chunks = iter([queries[:35], queries[:0], queries[35:]])
 

@@ -54,8 +54,8 @@ def test_streamed_pairs_are_the_same_in_bounded_pieces(rng, monkeypatch, is_join
     index = grow(rng, scatter(rng, 1300, 2), churn=radius < 0.1).index
     other = grow(rng, scatter(rng, 600, 2)).index if is_join else None
     whole = links(index.pairs(radius, other))
-    monkeypatch.setattr("kdstore.tree.ranges.PIECE", 8192)  # a leaf against a twig
-    monkeypatch.setattr("kdstore.pairs.SLAB_BYTES", 8000)
+    monkeypatch.setattr("kdstore.tree.search.ranges.PIECE", 8192)  # a leaf against a twig
+    monkeypatch.setattr("kdstore.query.pairs.SLAB_BYTES", 8000)
 
     pieces = list(index.iter_pairs(radius, other))
     assert len(pieces) > 2

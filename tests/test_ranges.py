@@ -81,8 +81,8 @@ def test_float32_storage_is_compared_in_float64(rng):
 
 @pytest.mark.parametrize("where", [None, "x > 0.1"])
 def test_pieces_are_bounded_even_for_one_query(rng, monkeypatch, where):
-    monkeypatch.setattr("kdstore.tree.ranges.PIECE", 300)
-    monkeypatch.setattr("kdstore.matches.WAVE", 7)
+    monkeypatch.setattr("kdstore.tree.search.ranges.PIECE", 300)
+    monkeypatch.setattr("kdstore.query.ranges.WAVE", 7)
     index, queries = grow(rng, scatter(rng, 5000, 2)).index, scatter(rng, 22, 2)
     radii = np.resize([0.05, 0, 0.1, INF, 0.4], 22)
     low, high = queries - radii[:, None], queries + radii[:, None]
@@ -146,7 +146,7 @@ def test_a_box_wraps_only_on_periodic_axes():
 
 
 def test_half_a_billion_hits_are_counted_or_streamed_but_not_collected_without_room(monkeypatch):
-    monkeypatch.setattr("kdstore.options._free_memory", lambda: 10**9)
+    monkeypatch.setattr("kdstore.system.limits._free_memory", lambda: 10**9)
     points = grid(150)
     index = kdstore.build(None, points)
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from kdstore.sources import Chunk, Source
+from kdstore.io import Chunk, Source
 from kdstore.space import Space
-from kdstore.tree.pipeline import check_capacity
+from kdstore.tree.build.budget import Progress
+from kdstore.tree.build.pipeline import check_capacity
+from kdstore.tree.build.spool import Spool
 from kdstore.tree.rows import Rows, cut
-from kdstore.tree.spool import Progress, Spool
 
 
 def _with_degrees(space: Space, chunk: Chunk) -> Any:
@@ -16,7 +17,7 @@ def _with_degrees(space: Space, chunk: Chunk) -> Any:
         return chunk.columns
     import pyarrow as pa
 
-    from kdstore.sources.arrow import from_numpy
+    from kdstore.common.arrow import from_numpy
 
     degrees = [from_numpy(values) for values in chunk.points.T]
     if chunk.columns is None:
@@ -53,7 +54,7 @@ class Intake:
             return [chunk]
 
         def piece(rows: Rows) -> Chunk:
-            return Chunk(rows.points, rows.columns, lambda row: chunk.where(rows.ids[row]))
+            return Chunk(rows.points, rows.columns, lambda row: chunk.name_row(rows.ids[row]))
 
         whole = Rows(chunk.points, range(len(chunk.points)), chunk.columns)
         return list(map(piece, cut(whole, self.spool.budget.chunk_bytes)))

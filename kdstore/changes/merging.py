@@ -4,8 +4,9 @@ from kdstore.changes.intake import Intake
 from kdstore.store.manifest import State
 from kdstore.store.snapshot import Snapshot
 from kdstore.store.stores import Store
-from kdstore.tree.pipeline import draft_segment
-from kdstore.tree.spool import Budget, Progress, Spool
+from kdstore.tree.build.budget import Budget, Progress
+from kdstore.tree.build.pipeline import draft_segment
+from kdstore.tree.build.spool import Spool
 from kdstore.view import View
 
 

@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from kdstore import sources
-from kdstore.changes import merging
+from kdstore import io
+from kdstore.changes import merging, policy
 from kdstore.changes.intake import Intake
 from kdstore.errors import CorruptIndexError, UnknownKeyError
-from kdstore.selection import Selection
-from kdstore.sources import Chunk, Source
+from kdstore.filter.selection import Selection
+from kdstore.io import Chunk, Source
 from kdstore.store.groups import Draft, Shape
 from kdstore.store.manifest import State
 from kdstore.store.snapshot import Snapshot
 from kdstore.store.stores import Store
-from kdstore.tree import policy
-from kdstore.tree.pipeline import draft_segment
+from kdstore.tree.build.budget import Progress
+from kdstore.tree.build.pipeline import draft_segment
+from kdstore.tree.build.spool import Spool
 from kdstore.tree.rows import Rows
 from kdstore.tree.segment import Segment
-from kdstore.tree.spool import Progress, Spool
 from kdstore.view import View
 
 SHARED_COMMIT_BYTES = 32 << 20  # a larger merge gains nothing by it, and would hold up the commit
@@ -42,9 +42,7 @@ class Transaction:
 
         def conform(rows: Rows, chunk: Chunk) -> Rows:
             if rows.size and (stored or rows.columns is not None):
-                rows = rows._replace(
-                    columns=sources.conform(rows.columns, stored or sources.Survey().schema(), chunk.where)
-                )
+                rows = rows._replace(columns=io.conform(rows.columns, stored or io.Survey().schema(), chunk.name_row))
             fits = rows.nbytes <= self.intake.spool.budget.memory  # or else it goes to disk at once
             is_kept = fits or self.intake.spool.budget.folder is None
             return rows.take(np.arange(rows.size))._replace(ids=rows.ids) if copy and is_kept else rows
@@ -60,7 +58,7 @@ class Transaction:
         return count
 
     def delete_where(self, where: Any) -> int:
-        from kdstore.sources.arrow import from_numpy, whole
+        from kdstore.common.arrow import from_numpy, whole
 
         view, budget, count = self.view, self.intake.spool.budget, 0
         if isinstance(where, np.ndarray) and where.dtype == bool and where.shape == (view.state.next_id,):

@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from kdstore.cli.console import QUIET
-from kdstore.sources.model import show
+from kdstore.common.messages import show
+from kdstore.io import TextOptions
 
 Point = list[float] | dict[str, float]
 EVERY = ["*"]  # as a list of columns
@@ -67,6 +68,11 @@ def only_with(needed: str, is_there: object, given: dict[str, object]) -> None:
             raise click.UsageError(f"{name} works only with {needed}")
 
 
+def take_text_options(options: dict[str, Any]) -> TextOptions:
+    """Remove what `text_options` gave from a command's keyword arguments."""
+    return TextOptions._make(options.pop(name) for name in TextOptions._fields)
+
+
 def together(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def decorate(command: Any) -> Any:
         for decorator in reversed(decorators):
@@ -93,7 +99,15 @@ no_rebalance = click.option("--no-rebalance", is_flag=True, help="Skip the autom
 coords = click.option("--coords", metavar="NAMES", help="The file's coordinates: a,b,c or first:last or lat=y,lon=x.")
 keep = click.option("--keep", type=NAMES, help="Store only these columns; '' for none.")
 types = click.option("--types", type=TYPES, help="Types for the file's columns: text, int, float, bool, datetime.")
-encoding = click.option("--encoding", metavar="NAME", help="The encoding of text files.  [default: UTF-8]")
+text_options = together(
+    click.option("--encoding", metavar="NAME", help="The encoding of text files.  [default: UTF-8]"),
+    click.option("--delimiter", metavar="CHAR", help="What parts the fields of text: one character, tab or space."),
+    click.option("--decimal", metavar="MARK", help="The decimal mark of text: . or ,"),
+    click.option("--quote", metavar="CHAR", help="What encloses a field of text, or none."),
+    click.option("--header/--no-header", default=None, help="Whether text starts with the names of its columns."),
+    click.option("--skip-rows", type=int, metavar="N", help="Lines to skip at the top of text."),
+    click.option("--missing", type=NAMES, help="Cells of text that stand for no value, as in -9999,n/a."),
+)
 
 points = click.option(
     "--point", "points", type=POINT, multiple=True, help="A query: 1.5,-2 or lat=48.85,lon=2.35. May be repeated."
@@ -101,7 +115,7 @@ points = click.option(
 query_file = together(
     click.option("--from", "file", metavar="FILE", help="A file of queries; - is standard input."),
     coords,
-    encoding,
+    text_options,
     click.option("--carry", type=NAMES, help="Copy these columns of that file to the output; '*' for all."),
     types,
 )

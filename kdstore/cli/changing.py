@@ -7,13 +7,13 @@ from typing import Any
 import click
 
 import kdstore
-from kdstore import sources
+from kdstore import io
 from kdstore.cli import arguments
-from kdstore.cli.console import counted, progress_bars, report
-from kdstore.sources.parts import refuse_overwriting
+from kdstore.cli.console import progress_bars, report
+from kdstore.common.messages import counted
 
 
-def _holds_points(path: str, coords: str | None, encoding: str | None) -> bool:
+def _holds_points(path: str, coords: str | None, text: io.TextOptions) -> bool:
     """Return whether a file is no index, not even a damaged one, and could be read as points."""
     try:
         kdstore.open(path).close()
@@ -21,7 +21,7 @@ def _holds_points(path: str, coords: str | None, encoding: str | None) -> bool:
         pass
     except kdstore.FormatError:
         with suppress(kdstore.KDStoreError):
-            sources.read(path, coords=coords, encoding=encoding, keep=())
+            io.read(path, coords=coords, text=text, keep=())
             return True
     return False
 
@@ -32,7 +32,7 @@ def _holds_points(path: str, coords: str | None, encoding: str | None) -> bool:
 @arguments.coords
 @arguments.keep
 @arguments.types
-@arguments.encoding
+@arguments.text_options
 @click.option("--space", type=click.Choice(["flat", "earth", "sky"]), help="By default, the coordinates' names decide.")
 @click.option("--period", type=arguments.NUMBERS, help="Wrap flat space: one length, or one per axis (inf is open).")
 @click.option("--dtype", type=click.Choice(["float64", "float32"]), default="float64", help="How to store coordinates.")
@@ -42,12 +42,12 @@ def _holds_points(path: str, coords: str | None, encoding: str | None) -> bool:
 @arguments.quiet
 def build(path: str, files: tuple[str, ...], period: list[float] | None, **options: Any) -> None:
     """Index the points in files. A FILE of - is standard input."""
-    from kdstore.sources.files import format_by_name
+    from kdstore.io.files import format_by_name
 
     # With INDEX left out, --overwrite would destroy the first FILE.
     if path == "-" or format_by_name(path) not in (None, "HDF5"):
         raise click.UsageError(f"{path} is named like a file of points; name the index first, as in index.h5")
-    if os.path.isfile(path) and _holds_points(path, options["coords"], options["encoding"]):
+    if os.path.isfile(path) and _holds_points(path, options["coords"], arguments.take_text_options(dict(options))):
         raise click.UsageError(f"{path} is a file of points, not an index; name the index first, as in index.h5")
     lengths = period[0] if period and len(period) == 1 else period
     with progress_bars() as draw:
@@ -60,20 +60,18 @@ def build(path: str, files: tuple[str, ...], period: list[float] | None, **optio
 @arguments.files
 @arguments.coords
 @arguments.keep
-@arguments.encoding
+@arguments.text_options
 @arguments.no_rebalance
 @arguments.timeout
 @arguments.memory
 @arguments.workers
 @arguments.quiet
-def append(
-    path: str, files: tuple[str, ...], coords: str, keep: list[str], encoding: str, no_rebalance: bool, **options: Any
-) -> None:
+def append(path: str, files: tuple[str, ...], coords: str, keep: list[str], no_rebalance: bool, **options: Any) -> None:
     """Add the points in files, in one atomic commit."""
-    refuse_overwriting(path, *files)
+    text = arguments.take_text_options(options)
     index = kdstore.open(path, "r+", auto_rebalance=not no_rebalance, **options)
     with progress_bars() as draw:
-        ids = index.append(list(files), coords=coords, keep=keep, encoding=encoding, progress=draw)
+        ids = index.append(list(files), coords=coords, keep=keep, progress=draw, **text._asdict())
     which = f" (ids {ids[0]} to {ids[-1]})" if len(ids) > 1 else f" (id {ids[0]})" if ids else ""
     report(f"appended {counted(len(ids))}{which}; {path} has {len(index):,}")
 

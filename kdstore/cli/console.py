@@ -10,19 +10,11 @@ from typing import Any
 import click
 
 from kdstore import Progress
+from kdstore.common.messages import harmless
 
 QUIET = "kdstore.quiet"  # keys of the click context's `meta`
 _HELD = "kdstore.notes"
 _COMPILING = "compiling for this processor, which takes a few seconds; it happens only once for each kind of work"
-
-
-def harmless(text: str) -> str:
-    """Spell out what a terminal would obey, line ends included."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def counted(number: int, one: str = "point", many: str = "") -> str:
-    return f"{number:,} {one if number == 1 else many or one + 's'}"
 
 
 def _is_quiet() -> bool:

@@ -8,10 +8,11 @@ import click
 import kdstore
 from kdstore.cli import arguments
 from kdstore.cli.arguments import EVERY, Point
-from kdstore.cli.console import counted, report, say
+from kdstore.cli.console import report, say
 from kdstore.cli.output import at_least_one, stored_table, write
 from kdstore.cli.queries import typed_points
-from kdstore.sources.parts import refuse_overwriting
+from kdstore.common.messages import counted
+from kdstore.io.inputs import refuse_overwriting
 
 
 @click.command()

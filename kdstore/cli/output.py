@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kdstore import Index, InputError, Progress, Records, sources
+from kdstore import Index, InputError, Progress, Records, io
 from kdstore.cli.arguments import EVERY
 from kdstore.cli.console import progress_bars
 
@@ -32,7 +32,7 @@ def write(tables: Iterable[pa.Table], target: str | None, progress: Callable[[in
                 if progress:
                     draw(progress(rows))
 
-        return sources.write(watched(), target)
+        return io.write(watched(), target)
 
 
 def at_least_one(pieces: Iterable[Any], empty: Callable[[], Any]) -> Iterator[Any]:
@@ -48,7 +48,7 @@ def table_of(columns: Mapping[str, Any]) -> pa.Table:
     """Return numpy or Arrow arrays as a table. `pyarrow.table` would import pandas."""
     import pyarrow as pa
 
-    from kdstore.sources.arrow import from_numpy
+    from kdstore.common.arrow import from_numpy
 
     arrays = [from_numpy(values) if isinstance(values, np.ndarray) else values for values in columns.values()]
     return pa.Table.from_arrays(arrays, names=list(columns))
@@ -71,7 +71,7 @@ def extended(table: pa.Table, more: pa.Table, prefix: str) -> pa.Table:
 
 
 def query_numbers(table: pa.Table) -> np.ndarray:
-    from kdstore.sources.arrow import raw_values, whole
+    from kdstore.common.arrow import raw_values, whole
 
     return raw_values(whole(table["query"]))
 

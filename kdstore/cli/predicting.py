@@ -8,13 +8,14 @@ import click
 import numpy as np
 
 import kdstore
-from kdstore import sources
+from kdstore import io
 from kdstore.cli import arguments
 from kdstore.cli.arguments import Point
-from kdstore.cli.console import counted, note, progress_bars, say
+from kdstore.cli.console import note, progress_bars, say
 from kdstore.cli.output import extended, table_of
 from kdstore.cli.queries import Queries, QueryFile
-from kdstore.sources.parts import refuse_overwriting
+from kdstore.common.messages import counted
+from kdstore.io.inputs import refuse_overwriting
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -54,10 +55,10 @@ def predict(
     queries = Queries(index, points, origin, extra=column if score else None)
     tally = RSquared() if regress else Accuracy(stored)
 
-    def answer(chunk: sources.Chunk) -> list[pa.Table]:
+    def answer(chunk: io.Chunk) -> list[pa.Table]:
         predicted, shares = (_means if regress else _votes)(index, queries.source(chunk), column, stored, options)
         if score:
-            tally.add(predicted, queries.own_columns(chunk, [column]), chunk.where)
+            tally.add(predicted, queries.own_columns(chunk, [column]), chunk.name_row)
         label = "stored_query" if column == "query" else column
         table = table_of({"query": np.arange(len(predicted)), label: predicted})
         return [extended(table, table_of(shares), "probability_")]
@@ -74,19 +75,19 @@ def predict(
 
 
 def _means(
-    index: kdstore.Index, points: sources.Source, column: str, _: pa.DataType, options: dict[str, Any]
+    index: kdstore.Index, points: io.Source, column: str, _: pa.DataType, options: dict[str, Any]
 ) -> tuple[pa.Array, dict[str, np.ndarray]]:
-    from kdstore.sources.arrow import from_numpy
+    from kdstore.common.arrow import from_numpy
 
     options = {name: value for name, value in options.items() if name not in ("ties", "probabilities")}
     return from_numpy(index.regress(points, column, **options)), {}
 
 
 def _votes(
-    index: kdstore.Index, points: sources.Source, column: str, stored: pa.DataType, options: dict[str, Any]
+    index: kdstore.Index, points: io.Source, column: str, stored: pa.DataType, options: dict[str, Any]
 ) -> tuple[pa.Array, dict[str, np.ndarray]]:
     """Return the labels, and each class's probabilities if they are asked for."""
-    from kdstore.sources.arrow import from_numpy
+    from kdstore.common.arrow import from_numpy
 
     result = index.classify(points, column, **options)
     if not options["probabilities"]:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from kdstore import Index, InputError, Progress, sources
+from kdstore import Index, InputError, Progress, io
 from kdstore.cli import output
-from kdstore.cli.arguments import EVERY, Point, only_with
-from kdstore.cli.console import counted, note
-from kdstore.sources import Chunk, Source
-from kdstore.sources.layout import AXES, column_named
-from kdstore.sources.model import Cells, find, listing
+from kdstore.cli.arguments import EVERY, Point, only_with, take_text_options
+from kdstore.cli.console import note
+from kdstore.common.messages import counted, listing
+from kdstore.common.names import find
+from kdstore.io import Chunk, Source
+from kdstore.io.layout import AXES, column_named
+from kdstore.io.model import Cells
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -27,15 +29,17 @@ class QueryFile(NamedTuple):
 
     file: str | None
     coords: str | None
-    encoding: str | None
+    text: io.TextOptions
     carry: list[str] | None
     types: dict[str, str] | None
 
     @classmethod
-    def take(cls, options: dict[str, object]) -> QueryFile:
+    def take(cls, options: dict[str, Any]) -> QueryFile:
         """Remove these options from a command's keyword arguments."""
-        self = cls._make(options.pop(name) for name in cls._fields)
-        only_with("--from", self.file, {"--coords": self.coords, "--encoding": self.encoding, "--carry": self.carry})
+        text = take_text_options(options)
+        self = cls(options.pop("file"), options.pop("coords"), text, options.pop("carry"), options.pop("types"))
+        stated = {f"--{name.replace('_', '-')}": value is not None for name, value in text._asdict().items()}
+        only_with("--from", self.file, {"--coords": self.coords, "--carry": self.carry, **stated})
         only_with("--carry", self.carry, {"--types": self.types})
         return self
 
@@ -50,7 +54,7 @@ def typed_points(index: Index, points: Sequence[Point], option: str = "--point")
         if len(point) != index.dim:
             raise InputError(f"{option} has {counted(len(point), 'coordinate')}, but the index has {index.dim}")
         try:
-            rows += [chunk.points for chunk in sources.read(point, like=layout)]
+            rows += [chunk.points for chunk in io.read(point, like=layout)]
         except InputError:  # whose advice is for files
             axes = listing(index.info()["coords"])
             raise InputError(f"{option} has {listing(list(map(str, point)))}, but the index has {axes}") from None
@@ -70,13 +74,13 @@ class Queries:
             self._source = self._read(keep, note)
 
     def _read(self, keep: Sequence[str] | None, notify: Callable[[str], None] | None = None) -> Source:
-        file, coords, encoding, carry, _ = self._origin
-        return sources.read(
+        file, coords, text, carry, _ = self._origin
+        return io.read(
             file,
             coords=coords,
             keep=keep,
             like=self._layout,
-            encoding=encoding,
+            text=text,
             chunk_bytes=CHUNK_BYTES,
             notify=notify,
             keep_option="--carry" if carry else "--column",
@@ -88,7 +92,7 @@ class Queries:
 
     def own_columns(self, chunk: Chunk, names: Sequence[str]) -> pa.Table:
         """Return columns or coordinates of the file. Those of a text file are still untyped cells."""
-        from kdstore.sources.arrow import from_numpy
+        from kdstore.common.arrow import from_numpy
 
         axes = dict(zip(self._source.layout.names or (), chunk.points.T, strict=False))
         table = output.table_of({"": np.zeros(len(chunk.points), bool)}).select([])
@@ -109,11 +113,11 @@ class Queries:
         columns = self.own_columns(chunk, self._origin.carry)
         if self._schema is None:
             self._schema = self._settle_types(columns)
-        return sources.conform(columns, self._schema, chunk.where)
+        return io.conform(columns, self._schema, chunk.name_row)
 
     def _settle_types(self, first: pa.Table) -> pa.Schema:
         """Type cells by a pass over the whole file. A pipe can be read only once, so its cells stay text."""
-        from kdstore.sources.types import unpack
+        from kdstore.io.columns.types import unpack
 
         names, types = first.column_names, dict(self._origin.types or {})
         given = {find(name, names) for name in types}
@@ -123,14 +127,14 @@ class Queries:
             tables = (self.own_columns(chunk, names) for chunk in self._read(names))
         else:
             types |= dict.fromkeys(untyped, "text")
-        survey = sources.Survey(types)
+        survey = io.Survey(types)
         for table in tables:
             survey.see(table)
         return survey.schema()
 
     def answered(self, answer: Callable[[Chunk], Iterable[pa.Table]]) -> Iterator[pa.Table]:
         """Yield each chunk's answers, with `query` counted from the start of the file and the carried columns."""
-        from kdstore.sources.arrow import from_numpy
+        from kdstore.common.arrow import from_numpy
 
         for chunk in self._source:
             carried = self._carried(chunk)

@@ -3,16 +3,16 @@
 import numpy as np
 import pyarrow as pa
 
-from kdstore import InputError, sources
-from kdstore.sources.arrow import null_mask, raw_values, to_numpy, whole
-from kdstore.sources.conversion import FORCED
-from kdstore.sources.model import Where
+from kdstore import InputError, io
+from kdstore.common.arrow import null_mask, raw_values, to_numpy, whole
+from kdstore.io.columns.conversion import FORCED
+from kdstore.io.model import RowNamer
 
 
-def _truth(column: pa.Table, kind: pa.DataType, where: Where) -> pa.Array:
+def _truth(column: pa.Table, kind: pa.DataType, name_row: RowNamer) -> pa.Array:
     """Return a file's one column as `kind`, so that the cell `2` equals the label 2."""
     schema = pa.schema([pa.field(column.column_names[0], kind, metadata=FORCED)])
-    return whole(sources.conform(column, schema, where).column(0))
+    return whole(io.conform(column, schema, name_row).column(0))
 
 
 def _require_rows(rows: int) -> None:
@@ -30,10 +30,10 @@ class Accuracy:
         self._kind = pa.int64() if pa.types.is_integer(stored) and stored != pa.uint64() else stored
         self.rows = self._right = 0
 
-    def add(self, predicted: pa.Array, column: pa.Table, where: Where) -> None:
+    def add(self, predicted: pa.Array, column: pa.Table, name_row: RowNamer) -> None:
         import pyarrow.compute as pc
 
-        truth = _truth(column, self._kind, where)
+        truth = _truth(column, self._kind, name_row)
         is_nan = np.isnan(raw_values(truth)) if pa.types.is_floating(truth.type) else False
         self.rows += int(np.count_nonzero(~(null_mask(truth) | is_nan)))
         self._right += pc.equal(truth, predicted.cast(self._kind)).true_count
@@ -51,8 +51,8 @@ class RSquared:
     def __init__(self) -> None:
         self.rows, self._mean, self._spread, self._error = 0, 0.0, 0.0, 0.0
 
-    def add(self, predicted: pa.Array, column: pa.Table, where: Where) -> None:
-        truth, means = (np.ma.filled(to_numpy(a), np.nan) for a in (_truth(column, pa.float64(), where), predicted))
+    def add(self, predicted: pa.Array, column: pa.Table, name_row: RowNamer) -> None:
+        truth, means = (np.ma.filled(to_numpy(a), np.nan) for a in (_truth(column, pa.float64(), name_row), predicted))
         counts = ~(np.isnan(truth) | np.isnan(means))
         truth, means = truth[counts], means[counts]
         if not len(truth):

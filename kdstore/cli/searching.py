@@ -11,11 +11,12 @@ import numpy as np
 import kdstore
 from kdstore.cli import arguments
 from kdstore.cli.arguments import EVERY, Point
-from kdstore.cli.console import counted, note
+from kdstore.cli.console import note
 from kdstore.cli.output import at_least_one, extended, sorted_across, stored_table, table_of, write
 from kdstore.cli.queries import Queries, QueryFile, typed_points
-from kdstore.sources import Chunk
-from kdstore.sources.parts import refuse_overwriting
+from kdstore.common.messages import counted
+from kdstore.io import Chunk
+from kdstore.io.inputs import refuse_overwriting
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -8,7 +8,7 @@ import dask.dataframe as dd
 import numpy as np
 from dask.delayed import Delayed, delayed
 
-from kdstore import sources
+from kdstore import io
 from kdstore.errors import InputError
 
 
@@ -55,10 +55,10 @@ def shared(value: Any) -> Delayed:
     return delayed(value, traverse=False)
 
 
-def read_block(data: Any, start: int, stop: int, **options: Any) -> sources.Source:
+def read_block(data: Any, start: int, stop: int, **options: Any) -> io.Source:
     if len(data) != stop - start:
         raise InputError(
             f"the partition at global position {start:,} had {stop - start:,} rows, but now has {len(data):,}; "
             "the input is read more than once and must not change, so persist it first"
         )
-    return sources.read(data, first_row=start, **options)
+    return io.read(data, first_row=start, **options)

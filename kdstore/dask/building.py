@@ -18,7 +18,8 @@ import pandas as pd
 import pyarrow as pa
 from dask.delayed import delayed
 
-from kdstore import index, options, sources
+from kdstore import index, io
+from kdstore.common import options
 from kdstore.dask import manifest
 from kdstore.dask.blocks import Block, blocks_of, no_rows, read_block, shared
 from kdstore.dask.manifest import GLOBAL_ID, MANIFEST, Shard, ShardSet
@@ -26,9 +27,9 @@ from kdstore.dask.plan import Plan, choose_plan
 from kdstore.dask.sharded import ShardedIndex, folder_path
 from kdstore.errors import IndexExistsError, InputError
 from kdstore.space import Space, new_schema
-from kdstore.store import disk
-from kdstore.store.lock import writer_lock
 from kdstore.store.manifest import Schema
+from kdstore.system import disk
+from kdstore.system.lock import writer_lock
 from kdstore.tree.rows import Rows
 
 SAMPLE_PER_RUN = 1024  # so that sizes differ by a few percent
@@ -43,7 +44,7 @@ class _Reading(NamedTuple):
     options: dict[str, Any]
     types: Any
 
-    def chunks(self, data: Any, start: int, stop: int) -> Iterator[tuple[sources.Chunk, Rows]]:
+    def chunks(self, data: Any, start: int, stop: int) -> Iterator[tuple[io.Chunk, Rows]]:
         """Yield each chunk as it arrived, and as the tree will hold it."""
         space, done = Space(self.schema), start
         for chunk in read_block(data, start, stop, **self.options):
@@ -78,7 +79,7 @@ def build(
     options.worker_count(workers)
     wanted = None if shards is None else options.whole_number("shards", shards, 1)
     reader = {"coords": coords, "keep": keep, "space": space}
-    reading = _Reading(new_schema(sources.read(no_rows(points), **reader).layout, period, dtype), reader, types)
+    reading = _Reading(new_schema(io.read(no_rows(points), **reader).layout, period, dtype), reader, types)
 
     with disk.explained(f"make the folder {folder}"):
         os.makedirs(folder, exist_ok=True)
@@ -87,7 +88,7 @@ def build(
             raise IndexExistsError(f"{folder} already holds a set of shards; pass overwrite=True to replace it")
         blocks = blocks_of(points)
         plan, columns = _survey(blocks, reading, wanted or len(blocks))
-        kinds = {field.name: sources.type_name(field.type) for field in columns}
+        kinds = {field.name: io.type_name(field.type) for field in columns}
         target = ShardSet(folder, uuid.uuid4().hex, reading.schema._replace(columns=kinds), [])
         try:
             with disk.explained(f"make the folder {target.runs_folder}"):
@@ -110,7 +111,7 @@ def _survey(blocks: list[Block], reading: _Reading, shards: int) -> tuple[Plan, 
     rate = max(size, shards) / max(total, 1)
     results = dask.compute(*(delayed(_survey_block)(*block, common, rate) for block in blocks))
     points, ids, surveys = zip(*results, strict=True)
-    survey = sources.Survey(reading.types)
+    survey = io.Survey(reading.types)
     for other in surveys:
         survey.merge(other)
     columns = survey.schema()
@@ -119,8 +120,8 @@ def _survey(blocks: list[Block], reading: _Reading, shards: int) -> tuple[Plan, 
     return choose_plan(np.concatenate(points), np.concatenate(ids), shards, runs_each), columns
 
 
-def _survey_block(data: Any, start: int, stop: int, reading: _Reading, rate: float) -> tuple[Any, Any, sources.Survey]:
-    survey, random, points, ids = sources.Survey(reading.types), np.random.default_rng(start), [], []
+def _survey_block(data: Any, start: int, stop: int, reading: _Reading, rate: float) -> tuple[Any, Any, io.Survey]:
+    survey, random, points, ids = io.Survey(reading.types), np.random.default_rng(start), [], []
     for chunk, rows in reading.chunks(data, start, stop):
         survey.see(chunk.columns)
         picked = random.choice(rows.size, min(int(np.ceil(rate * rows.size)), rows.size), replace=False)
@@ -160,7 +161,7 @@ def _pack_block(
 ) -> pd.DataFrame:
     parcels, row_schema = [], target.row_schema
     for chunk, rows in reading.chunks(data, start, stop) if stop > start else ():
-        stored = sources.conform(chunk.columns, columns, chunk.where).columns if columns else []
+        stored = io.conform(chunk.columns, columns, chunk.name_row).columns if columns else []
         ids, (order, starts) = rows.id_array(), plan.divide(rows)
         table = pa.Table.from_arrays([*chunk.points.T, *stored, ids], schema=row_schema).take(order)
         step = max(BATCH_BYTES * len(table) // table.nbytes, 1)

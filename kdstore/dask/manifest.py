@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from kdstore import index, sources
+from kdstore import index, io
 from kdstore.errors import CorruptIndexError, FormatError, MissingFileError, StaleIndexError
-from kdstore.sources.layout import AXES
+from kdstore.io.layout import AXES
 from kdstore.space import Space
-from kdstore.store import disk
 from kdstore.store.manifest import Schema
+from kdstore.system import disk
 
 FORMAT, VERSION = "kdstore shards", 1
 MANIFEST = "manifest.json"
@@ -54,7 +54,7 @@ class ShardSet(NamedTuple):
     def row_schema(self) -> pa.Schema:
         """What a shard is built from: the coordinates as they arrived, the columns, and the global id."""
         kinds = dict.fromkeys(Space(self.schema).axes, "float64") | self.schema.columns | {GLOBAL_ID: "int64"}
-        return pa.schema([(name, sources.parse_type(kind)) for name, kind in kinds.items()])
+        return pa.schema([(name, io.parse_type(kind)) for name, kind in kinds.items()])
 
     def index_rows(self, path: str | None, tables: Iterable[pa.Table], **options: Any) -> index.Index:
         """Build a shard from tables in `row_schema`."""

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kdstore.tree.build.splits import Splits
 from kdstore.tree.rows import Rows
-from kdstore.tree.splits import Splits
 
 
 class Plan(NamedTuple):

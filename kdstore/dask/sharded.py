@@ -11,15 +11,15 @@ import dask.dataframe as dd
 import numpy as np
 from dask.delayed import delayed
 
-from kdstore import sources
+from kdstore import io
 from kdstore.dask import answers, manifest
 from kdstore.dask.blocks import Block, blocks_of, no_rows, numbered, shared, with_known_chunks
 from kdstore.dask.manifest import GLOBAL_ID, ShardSet
 from kdstore.dask.results import ShardedMatches, ShardedNeighbors, stack
 from kdstore.errors import InputError
 from kdstore.index import Path
-from kdstore.searches import Distance
-from kdstore.sources.model import spans
+from kdstore.io.model import spans
+from kdstore.query.calls import Distance
 from kdstore.space import Space
 
 BLOCK_BYTES = 4 << 20  # of queries that aren't a Dask collection, in one task
@@ -157,7 +157,7 @@ class ShardedIndex:
         if isinstance(points, da.Array) and points.shape == (self.dim,) and not points.dtype.names:
             points = points.compute()
         is_lazy = dask.is_dask_collection(points)
-        source = sources.read(no_rows(points) if is_lazy else points, coords=coords, keep=(), like=self._space.layout)
+        source = io.read(no_rows(points) if is_lazy else points, coords=coords, keep=(), like=self._space.layout)
         request = shared(answers.Request(self._set, coords if is_lazy else None, options))
         if is_lazy:
             return blocks_of(points), request, False

@@ -14,9 +14,9 @@ from kdstore.kernels.arguments import (
     Ids,
     Tree,
 )
-from kdstore.kernels.compiler import kernel
-from kdstore.kernels.memory import at, local, present, to_int
-from kdstore.kernels.simd import Lanes, load
+from kdstore.kernels.toolchain.compiler import kernel
+from kdstore.kernels.toolchain.memory import at, local, present, to_int
+from kdstore.kernels.toolchain.simd import Lanes, load
 
 ALL_SLOTS = 2**LEAF_SIZE - 1
 ALL_CHILDREN = 2**FANOUT - 1

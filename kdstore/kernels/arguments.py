@@ -11,7 +11,7 @@ Array = Any  # a C-contiguous numpy array outside a kernel, a pointer inside
 FANOUT = 8  # children of a node
 LEAF_SIZE = 32  # slots of a leaf
 MAX_DIM = 64
-MAX_GROUP = 32  # queries that a nearest-neighbour search moves in step
+MAX_SQUAD = 32  # queries that a nearest-neighbour search moves in step
 MAX_DEPTH = 16  # levels of nodes; a tree of 2**32 slots has fewer
 
 # The fields of one row of `Tree.links`.
@@ -105,11 +105,11 @@ class Batch(NamedTuple):
 
 
 class Pools(NamedTuple):
-    """One thread's room for the candidates of a group of queries."""
+    """One thread's room for the candidates of a squad of queries."""
 
-    keys: Array  # (group + 1, capacity); the last row is spare room for sorting
+    keys: Array  # (squad + 1, capacity); the last row is spare room for sorting
     ids: Array
-    group: int
+    squad: int
     capacity: int
 
 

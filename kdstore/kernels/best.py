@@ -12,12 +12,12 @@ import numpy as np
 
 from kdstore.kernels.access import leaf_ids, leaf_points, open_slots, slot_id
 from kdstore.kernels.arguments import LEAF_SIZE, MISSING, Array, Metric, Tree, Wanted
-from kdstore.kernels.compiler import kernel
-from kdstore.kernels.memory import count_bits, first_bit, present
 from kdstore.kernels.metric import SLACK, distance_of, key_of, keys_of, leaf_measures, reach_of
-from kdstore.kernels.shuffles import store_packed, upper_bound_of_rank
-from kdstore.kernels.simd import Lanes, bits, keep, load, maximum, minimum, shift_in, smallest, store, where
 from kdstore.kernels.sorting import Pile, cut, precedes, sort_front
+from kdstore.kernels.toolchain.compiler import kernel
+from kdstore.kernels.toolchain.memory import count_bits, first_bit, present
+from kdstore.kernels.toolchain.shuffles import store_packed, upper_bound_of_rank
+from kdstore.kernels.toolchain.simd import Lanes, bits, keep, load, maximum, minimum, shift_in, smallest, store, where
 
 
 class Bound(NamedTuple):

@@ -28,10 +28,10 @@ from kdstore.kernels.arguments import (
     Ids,
     Nodes,
 )
-from kdstore.kernels.compiler import kernel
-from kdstore.kernels.memory import at, count_bits, local, prefetch, to_int
-from kdstore.kernels.shuffles import store_packed
-from kdstore.kernels.simd import bits, largest, load, maximum, minimum, smallest, store, where
+from kdstore.kernels.toolchain.compiler import kernel
+from kdstore.kernels.toolchain.memory import at, count_bits, local, prefetch, to_int
+from kdstore.kernels.toolchain.shuffles import store_packed
+from kdstore.kernels.toolchain.simd import bits, largest, load, maximum, minimum, smallest, store, where
 
 LANES = 16
 RESOLUTION = 2**30

@@ -27,10 +27,20 @@ from kdstore.kernels.arguments import (
     Array,
     Metric,
 )
-from kdstore.kernels.compiler import kernel
-from kdstore.kernels.memory import to_int
 from kdstore.kernels.power import power
-from kdstore.kernels.simd import Lanes, absolute, bits, load, maximum, minimum, reinterpret, square_root, where
+from kdstore.kernels.toolchain.compiler import kernel
+from kdstore.kernels.toolchain.memory import to_int
+from kdstore.kernels.toolchain.simd import (
+    Lanes,
+    absolute,
+    bits,
+    load,
+    maximum,
+    minimum,
+    reinterpret,
+    square_root,
+    where,
+)
 
 FINITE = sys.float_info.max  # every bound is at most this, so an infinite gap is always out of reach
 SLACK = 2.0**-45  # measures with one key differ by less than this fraction

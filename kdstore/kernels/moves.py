@@ -1,7 +1,7 @@
-"""The moves of a nearest-neighbour search, which a group of queries makes in step.
+"""The moves of a nearest-neighbour search, which a squad of queries makes in step.
 
 Alone, a query spends its time waiting: for the cache, for its own last result, and after branches that
-can't be predicted. So each member of a group waits in a queue for its next move, and a whole queue moves
+can't be predicted. So each member of a squad waits in a queue for its next move, and a whole queue moves
 at once, with the processor overlapping the members' waits. There are three moves:
 
 - *open* a node: measure the gaps to its children, leave them on the member's trail, and go to the nearest;
@@ -19,7 +19,7 @@ from kdstore.kernels.arguments import (
     FANOUT,
     LEAF_SIZE,
     MAX_DEPTH,
-    MAX_GROUP,
+    MAX_SQUAD,
     MISSING,
     Array,
     Batch,
@@ -29,16 +29,16 @@ from kdstore.kernels.arguments import (
     Wanted,
 )
 from kdstore.kernels.best import Bound, admit, screen
-from kdstore.kernels.compiler import kernel
-from kdstore.kernels.memory import CACHE_LINE, address, at, first_bit, local, prefetch, present
 from kdstore.kernels.metric import SLACK, Span, child_gaps, is_squared, keys_of
-from kdstore.kernels.simd import Lanes, bits, keep, load, minimum, smallest, store, where
 from kdstore.kernels.sorting import Pile, precedes
+from kdstore.kernels.toolchain.compiler import kernel
+from kdstore.kernels.toolchain.memory import CACHE_LINE, address, at, first_bit, local, prefetch, present
+from kdstore.kernels.toolchain.simd import Lanes, bits, keep, load, minimum, smallest, store, where
 
-MEASURED = MAX_GROUP * LEAF_SIZE
+MEASURED = MAX_SQUAD * LEAF_SIZE
 
 
-class Group(NamedTuple):
+class Squad(NamedTuple):
     """The state of the queries that are searched together. Each array has an entry for each member."""
 
     size: int
@@ -62,20 +62,20 @@ class Queues(NamedTuple):
 
 @kernel
 def pile_of(pools: Pools, member: int) -> Pile:
-    own, spare = member * pools.capacity, pools.group * pools.capacity
+    own, spare = member * pools.capacity, pools.squad * pools.capacity
     return Pile(at(pools.keys, own), at(pools.ids, own), at(pools.keys, spare), at(pools.ids, spare))
 
 
 @kernel
-def set_bound(metric: Metric, wanted: Wanted, group: Group, member: int, bound: Bound) -> None:
+def set_bound(metric: Metric, wanted: Wanted, squad: Squad, member: int, bound: Bound) -> None:
     shrink = wanted.shrink * wanted.shrink if is_squared(metric) else wanted.shrink
     # eps may swap a neighbour for another, but never lose one, so it waits until there are k.
-    group.bounds[member], group.reaches[member] = bound, bound.reach * (shrink if bound.id != MISSING else 1.0)
+    squad.bounds[member], squad.reaches[member] = bound, bound.reach * (shrink if bound.id != MISSING else 1.0)
 
 
 @kernel
-def gaps_to_children(metric: Metric, tree: Tree, node: int, batch: Batch, group: Group, member: int) -> Lanes:
-    query = at(batch.queries, group.rows[member] * metric.dim)
+def gaps_to_children(metric: Metric, tree: Tree, node: int, batch: Batch, squad: Squad, member: int) -> Lanes:
+    query = at(batch.queries, squad.rows[member] * metric.dim)
     gaps = child_gaps(metric, Span(query, query, node_boxes(tree.boxes, metric.dim, node)))
     if metric.periodic:  # a damaged box can then give NaN, which would hide the nearest child from `advance` forever
         gaps = minimum(gaps, np.inf)
@@ -93,18 +93,18 @@ def without_lost_ties(metric: Metric, tree: Tree, node: int, gaps: Lanes, bound:
 
 
 @kernel
-def advance(metric: Metric, tree: Tree, group: Group, member: int, level: int, gaps: Lanes, queues: Queues) -> Queues:
+def advance(metric: Metric, tree: Tree, squad: Squad, member: int, level: int, gaps: Lanes, queues: Queues) -> Queues:
     """Queue a member for the nearest child of the node at `level`, or to retreat if none is in reach."""
-    step, reach = level * MAX_GROUP + member, group.reaches[member]
-    node, gap = group.nodes[step], smallest(gaps)
+    step, reach = level * MAX_SQUAD + member, squad.reaches[member]
+    node, gap = squad.nodes[step], smallest(gaps)
     if (gap <= reach) & (gap >= reach * (1 - 4 * SLACK)):
-        gaps = without_lost_ties(metric, tree, node, gaps, group.bounds[member])
+        gaps = without_lost_ties(metric, tree, node, gaps, squad.bounds[member])
         gap = smallest(gaps)
     lane = first_bit(bits(gaps == gap) | 1 << (FANOUT - 1))
-    store(group.gaps, step * FANOUT, gaps)
-    group.gaps[step * FANOUT + lane] = np.inf
+    store(squad.gaps, step * FANOUT, gaps)
+    squad.gaps[step * FANOUT + lane] = np.inf
     child, is_leaf = child_of(tree, node, lane)
-    group.targets[member], group.levels[member] = child, level
+    squad.targets[member], squad.levels[member] = child, level
     leaf, boxes = address(leaf_points(tree, metric.dim, child)), address(node_boxes(tree.boxes, metric.dim, child))
     for line in range(6):
         prefetch((leaf if is_leaf else boxes) + line * CACHE_LINE)
@@ -120,61 +120,61 @@ def advance(metric: Metric, tree: Tree, group: Group, member: int, level: int, g
 
 
 @kernel
-def open_nodes(metric: Metric, tree: Tree, batch: Batch, group: Group, children: int, queues: Queues) -> Queues:
+def open_nodes(metric: Metric, tree: Tree, batch: Batch, squad: Squad, children: int, queues: Queues) -> Queues:
     waiting, queues = queues.opening, Queues(0, queues.scanning, queues.retreating, queues.damaged)
     while waiting:
         member = first_bit(waiting)
         waiting &= waiting - 1
-        node, level = group.targets[member], group.levels[member] + 1
-        group.nodes[level * MAX_GROUP + member] = node
-        gaps = gaps_to_children(metric, tree, node, batch, group, member)
+        node, level = squad.targets[member], squad.levels[member] + 1
+        squad.nodes[level * MAX_SQUAD + member] = node
+        gaps = gaps_to_children(metric, tree, node, batch, squad, member)
         if children != ALL_CHILDREN:
             gaps = keep(gaps, children, np.inf)
-        queues = advance(metric, tree, group, member, level, gaps, queues)
+        queues = advance(metric, tree, squad, member, level, gaps, queues)
     return queues
 
 
 @kernel
-def retreat(metric: Metric, tree: Tree, group: Group, queues: Queues) -> Queues:
+def retreat(metric: Metric, tree: Tree, squad: Squad, queues: Queues) -> Queues:
     """Members with nothing left in reach leave the queues."""
     waiting, unfinished, height = queues.retreating, 0, 0
-    for member in range(group.size):  # one length for every loop below, so that its end is predicted
-        height = max(height, group.levels[member] + 1)
+    for member in range(squad.size):  # one length for every loop below, so that its end is predicted
+        height = max(height, squad.levels[member] + 1)
     while waiting:
         member = first_bit(waiting)
         waiting &= waiting - 1
         deepest = -1
         for level in range(height):
-            in_reach = bits(load(group.gaps, (level * MAX_GROUP + member) * FANOUT, FANOUT) <= group.reaches[member])
-            deepest = level if (in_reach != 0) & (level <= group.levels[member]) else deepest
-        group.levels[member] = deepest
+            in_reach = bits(load(squad.gaps, (level * MAX_SQUAD + member) * FANOUT, FANOUT) <= squad.reaches[member])
+            deepest = level if (in_reach != 0) & (level <= squad.levels[member]) else deepest
+        squad.levels[member] = deepest
         unfinished |= (deepest >= 0) << member
     queues = Queues(queues.opening, queues.scanning, 0, queues.damaged)
     while unfinished:
         member = first_bit(unfinished)
         unfinished &= unfinished - 1
-        level = group.levels[member]
-        gaps = load(group.gaps, (level * MAX_GROUP + member) * FANOUT, FANOUT)
-        queues = advance(metric, tree, group, member, level, gaps, queues)
+        level = squad.levels[member]
+        gaps = load(squad.gaps, (level * MAX_SQUAD + member) * FANOUT, FANOUT)
+        queues = advance(metric, tree, squad, member, level, gaps, queues)
     return queues
 
 
 @kernel
 def scan_leaves(
-    metric: Metric, wanted: Wanted, tree: Tree, own_leaf: int, batch: Batch, group: Group, waiting: int, pools: Pools
+    metric: Metric, wanted: Wanted, tree: Tree, own_leaf: int, batch: Batch, squad: Squad, waiting: int, pools: Pools
 ) -> None:
     """Offer each waiting member its target. `own_leaf` is where the queries start, if this tree holds them."""
-    measured, masks, passed = local(np.float64, MEASURED), local(np.int64, MAX_GROUP), 0
+    measured, masks, passed = local(np.float64, MEASURED), local(np.int64, MAX_SQUAD), 0
     while waiting:
         member = first_bit(waiting)
         waiting &= waiting - 1
         later = waiting & (waiting - 1)
-        ahead = leaf_points(tree, metric.dim, group.targets[first_bit(later & (later - 1) | 1 << MAX_GROUP - 1)])
+        ahead = leaf_points(tree, metric.dim, squad.targets[first_bit(later & (later - 1) | 1 << MAX_SQUAD - 1)])
         for line in range(6, 12):  # `advance` asked for the first six
             prefetch(address(ahead) + line * CACHE_LINE)
-        row, leaf, bound = group.rows[member], group.targets[member], group.bounds[member]
+        row, leaf, bound = squad.rows[member], squad.targets[member], squad.bounds[member]
         query, own_slot = at(batch.queries, row * metric.dim), own_leaf * LEAF_SIZE + row if own_leaf >= 0 else -1
-        if group.size == 1:  # with no other member's work to hide it, this wait would follow the leaf's
+        if squad.size == 1:  # with no other member's work to hide it, this wait would follow the leaf's
             prefetch(at(tree.ids, leaf * LEAF_SIZE))
             prefetch(at(tree.ids, (leaf + 1) * LEAF_SIZE - 1))
         masks[member] = screen(metric, wanted, tree, leaf, query, own_slot, bound, at(measured, member * LEAF_SIZE))
@@ -183,6 +183,6 @@ def scan_leaves(
     while passed:
         member = first_bit(passed)
         passed &= passed - 1
-        leaf, own, pile = group.targets[member], at(measured, member * LEAF_SIZE), pile_of(pools, member)
-        bound = admit(metric, wanted, tree, leaf, own, masks[member], pile, group.bounds[member])
-        set_bound(metric, wanted, group, member, bound)
+        leaf, own, pile = squad.targets[member], at(measured, member * LEAF_SIZE), pile_of(pools, member)
+        bound = admit(metric, wanted, tree, leaf, own, masks[member], pile, squad.bounds[member])
+        set_bound(metric, wanted, squad, member, bound)

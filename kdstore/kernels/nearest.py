@@ -1,4 +1,4 @@
-"""The k-nearest-neighbour search: depth first and nearest child first, for a group of queries at a time."""
+"""The k-nearest-neighbour search: depth first and nearest child first, for a squad of queries at a time."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from kdstore.kernels.arguments import (
     HAS_TINY,
     MAX_DEPTH,
     MAX_DIM,
-    MAX_GROUP,
+    MAX_SQUAD,
     UNUSUAL,
     Array,
     Batch,
@@ -22,20 +22,20 @@ from kdstore.kernels.arguments import (
     Wanted,
 )
 from kdstore.kernels.best import Bound, begin, finish
-from kdstore.kernels.compiler import kernel
-from kdstore.kernels.memory import at, count_bits, first_bit, local, prefetch, present
 from kdstore.kernels.metric import Span, child_gaps, key_limit
-from kdstore.kernels.moves import Group, Queues, open_nodes, pile_of, retreat, scan_leaves, set_bound
+from kdstore.kernels.moves import Queues, Squad, open_nodes, pile_of, retreat, scan_leaves, set_bound
 from kdstore.kernels.rows import inspect
-from kdstore.kernels.simd import bits, keep, load, smallest
 from kdstore.kernels.sweep import sweep
+from kdstore.kernels.toolchain.compiler import kernel
+from kdstore.kernels.toolchain.memory import at, count_bits, first_bit, local, prefetch, present
+from kdstore.kernels.toolchain.simd import bits, keep, load, smallest
 
-TRAIL_NODES = MAX_GROUP * MAX_DEPTH
+TRAIL_NODES = MAX_SQUAD * MAX_DEPTH
 TRAIL_GAPS = TRAIL_NODES * FANOUT
 
 
-class Entry(NamedTuple):
-    """Where some members of a group start a search."""
+class Start(NamedTuple):
+    """Where some members of a squad start a search."""
 
     node: int
     children: int  # a bit for each that is to be searched
@@ -44,39 +44,39 @@ class Entry(NamedTuple):
 
 @kernel
 def search_below(
-    metric: Metric, wanted: Wanted, tree: Tree, own_leaf: int, batch: Batch, group: Group, entry: Entry, pools: Pools
+    metric: Metric, wanted: Wanted, tree: Tree, own_leaf: int, batch: Batch, squad: Squad, start: Start, pools: Pools
 ) -> int:
     """Search from one node. Returns a bit for each member that ran out of patience, or DAMAGED."""
-    for member in range(group.size):
-        group.targets[member], group.levels[member] = entry.node, -1
-    queues, children, rounds = Queues(entry.members, 0, 0, 0), entry.children, 0
+    for member in range(squad.size):
+        squad.targets[member], squad.levels[member] = start.node, -1
+    queues, children, rounds = Queues(start.members, 0, 0, 0), start.children, 0
     while queues.opening | queues.scanning | queues.retreating:
         if wanted.patience and rounds > wanted.patience + (tree.leaves >> 6):
             return queues.opening | queues.scanning | queues.retreating
         while queues.opening and not queues.damaged:
-            queues, children = open_nodes(metric, tree, batch, group, children, queues), ALL_CHILDREN
+            queues, children = open_nodes(metric, tree, batch, squad, children, queues), ALL_CHILDREN
         if queues.damaged:
             return DAMAGED
-        scan_leaves(metric, wanted, tree, own_leaf, batch, group, queues.scanning, pools)
-        queues = retreat(metric, tree, group, Queues(0, 0, queues.retreating | queues.scanning, 0))
+        scan_leaves(metric, wanted, tree, own_leaf, batch, squad, queues.scanning, pools)
+        queues = retreat(metric, tree, squad, Queues(0, 0, queues.retreating | queues.scanning, 0))
         rounds += 1
     return 0
 
 
 @kernel
 def search_tree(
-    metric: Metric, wanted: Wanted, tree: Tree, own_leaf: int, batch: Batch, group: Group, pools: Pools
+    metric: Metric, wanted: Wanted, tree: Tree, own_leaf: int, batch: Batch, squad: Squad, pools: Pools
 ) -> int:
-    """Search one tree for a group. Returns a bit for each member that ran out of patience, or DAMAGED.
+    """Search one tree for a squad. Returns a bit for each member that ran out of patience, or DAMAGED.
 
-    While the box around the whole group touches just one child, the group descends as one: for a group of
+    While the box around the whole squad touches just one child, the squad descends as one: for a squad of
     stored points, leaf against node. On the way back up, a member stops only where the others are in reach.
     """
     low, high = local(np.float64, MAX_DIM), local(np.float64, MAX_DIM)
     for axis in range(metric.dim):
         least, greatest = np.inf, -np.inf
-        for member in range(group.size):
-            value = batch.queries[group.rows[member] * metric.dim + axis]
+        for member in range(squad.size):
+            value = batch.queries[squad.rows[member] * metric.dim + axis]
             least, greatest = (value if value < least else least), (value if value > greatest else greatest)
         low[axis], high[axis] = least, greatest
     path, rest, clearances = local(np.int64, MAX_DEPTH), local(np.int64, MAX_DEPTH), local(np.float64, MAX_DEPTH)
@@ -94,10 +94,10 @@ def search_tree(
 
     for level in range(depth, -1, -1):
         members = 0
-        for lanes in range(0, MAX_GROUP, 8):
-            members |= bits(load(group.reaches, lanes, 8) >= clearances[level]) << lanes
-        entry = Entry(path[level], rest[level], members & ((1 << group.size) - 1) & ~exhausted)
-        outcome = search_below(metric, wanted, tree, own_leaf, batch, group, entry, pools) if entry.members else 0
+        for lanes in range(0, MAX_SQUAD, 8):
+            members |= bits(load(squad.reaches, lanes, 8) >= clearances[level]) << lanes
+        start = Start(path[level], rest[level], members & ((1 << squad.size) - 1) & ~exhausted)
+        outcome = search_below(metric, wanted, tree, own_leaf, batch, squad, start, pools) if start.members else 0
         if outcome == DAMAGED:
             return DAMAGED
         exhausted |= outcome
@@ -111,39 +111,39 @@ def search(
     """Answer the queries from `start` to `stop` in the batch's order. Returns 0, DAMAGED or UNUSUAL."""
     if batch.unchecked and inspect(start * metric.dim, stop * metric.dim, batch.queries) & (HAS_INVALID | HAS_TINY):
         return UNUSUAL
-    rows, targets, levels = local(np.int64, MAX_GROUP), local(np.int64, MAX_GROUP), local(np.int64, MAX_GROUP)
-    bounds, reaches = local(Bound(0.0, 0, 0.0, 0, 0), MAX_GROUP), local(np.float64, MAX_GROUP)
+    rows, targets, levels = local(np.int64, MAX_SQUAD), local(np.int64, MAX_SQUAD), local(np.int64, MAX_SQUAD)
+    bounds, reaches = local(Bound(0.0, 0, 0.0, 0, 0), MAX_SQUAD), local(np.float64, MAX_SQUAD)
     nodes, gaps = local(np.int64, TRAIL_NODES), local(np.float64, TRAIL_GAPS)
     limit = key_limit(metric, wanted.max_distance)
-    for turn in range((stop - start + pools.group - 1) // pools.group):
-        first = start + turn * pools.group
-        group = Group(min(pools.group, stop - first), rows, bounds, reaches, targets, levels, nodes, gaps)
-        for member in range(group.size):
+    for turn in range((stop - start + pools.squad - 1) // pools.squad):
+        first = start + turn * pools.squad
+        squad = Squad(min(pools.squad, stop - first), rows, bounds, reaches, targets, levels, nodes, gaps)
+        for member in range(squad.size):
             rows[member] = entry_or_own(batch.order, first + member)
-            set_bound(metric, wanted, group, member, begin(metric, wanted, pile_of(pools, member), limit))
+            set_bound(metric, wanted, squad, member, begin(metric, wanted, pile_of(pools, member), limit))
             if present(batch.order):
                 prefetch(at(batch.distances, entry_or_own(batch.rows, rows[member]) * wanted.k))
                 prefetch(at(batch.ids, entry_or_own(batch.rows, rows[member]) * wanted.k))
-                prefetch(at(batch.queries, batch.order[min(first + member + group.size, stop - 1)] * metric.dim))
+                prefetch(at(batch.queries, batch.order[min(first + member + squad.size, stop - 1)] * metric.dim))
 
         exhausted = 0
         for number in range(trees):
             own_leaf = batch.own_leaf if number == 0 else -1
-            outcome = search_tree(metric, wanted, forest[number], own_leaf, batch, group, pools)
+            outcome = search_tree(metric, wanted, forest[number], own_leaf, batch, squad, pools)
             if outcome == DAMAGED:
                 return DAMAGED
             exhausted |= outcome
         if wanted.patience and exhausted:
-            for member in range(group.size):
+            for member in range(squad.size):
                 if exhausted >> member & 1:  # start again, so that no point is met twice, but keep the bound
                     bound = begin(metric, wanted, pile_of(pools, member), bounds[member].key)
-                    set_bound(metric, wanted, group, member, bound)
+                    set_bound(metric, wanted, squad, member, bound)
             for number in range(trees):
                 own_leaf = batch.own_leaf if number == 0 else -1
-                if sweep(metric, wanted, forest[number], own_leaf, batch, group, exhausted, pools) == DAMAGED:
+                if sweep(metric, wanted, forest[number], own_leaf, batch, squad, exhausted, pools) == DAMAGED:
                     return DAMAGED
 
-        for member in range(group.size):
+        for member in range(squad.size):
             offset = entry_or_own(batch.rows, rows[member]) * wanted.k
             pile = pile_of(pools, member)
             finish(metric, wanted, pile, bounds[member], at(batch.distances, offset), at(batch.ids, offset))

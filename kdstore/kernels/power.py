@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from kdstore.kernels.compiler import kernel
-from kdstore.kernels.simd import Lanes, maximum, reinterpret, where
+from kdstore.kernels.toolchain.compiler import kernel
+from kdstore.kernels.toolchain.simd import Lanes, maximum, reinterpret, where
 
 ROOT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 ROUNDER = 1.5 * 2.0**52  # adding this leaves a number's nearest integer in the low bits

@@ -39,11 +39,11 @@ from kdstore.kernels.arguments import (
     Regions,
     Tree,
 )
-from kdstore.kernels.compiler import kernel
-from kdstore.kernels.memory import at, count_bits, first_bit, local, prefetch, present
 from kdstore.kernels.metric import Span, child_extents, child_gaps, distance_of, keys_of, leaf_measures, measure_limit
-from kdstore.kernels.shuffles import store_packed
-from kdstore.kernels.simd import Lanes, bits, load, store_some
+from kdstore.kernels.toolchain.compiler import kernel
+from kdstore.kernels.toolchain.memory import at, count_bits, first_bit, local, prefetch, present
+from kdstore.kernels.toolchain.shuffles import store_packed
+from kdstore.kernels.toolchain.simd import Lanes, bits, load, store_some
 
 RUN = 16  # groups
 STACK = MAX_DEPTH * FANOUT

@@ -6,9 +6,9 @@ import numpy as np
 
 from kdstore.kernels.access import row_id
 from kdstore.kernels.arguments import HAS_INVALID, HAS_TINY, HAS_WIDE, LARGEST_COORDINATE, SMALLEST_ORDINARY, Array, Ids
-from kdstore.kernels.compiler import kernel
-from kdstore.kernels.memory import at, local, prefetch, to_int
 from kdstore.kernels.sorting import precedes
+from kdstore.kernels.toolchain.compiler import kernel
+from kdstore.kernels.toolchain.memory import at, local, prefetch, to_int
 
 INTERLEAVE = 16
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from kdstore.kernels.access import child_of, leaf_points, slot_id
 from kdstore.kernels.arguments import DAMAGED, FANOUT, LEAF_SIZE, Array, Tree
-from kdstore.kernels.compiler import kernel
-from kdstore.kernels.memory import at, prefetch, to_int
+from kdstore.kernels.toolchain.compiler import kernel
+from kdstore.kernels.toolchain.memory import at, prefetch, to_int
 
 
 @kernel

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kdstore.kernels.arguments import Array
-from kdstore.kernels.compiler import kernel
-from kdstore.kernels.memory import count_bits, local, present
-from kdstore.kernels.shuffles import store_packed
-from kdstore.kernels.simd import Lanes, bits, keep, load, store
+from kdstore.kernels.toolchain.compiler import kernel
+from kdstore.kernels.toolchain.memory import count_bits, local, present
+from kdstore.kernels.toolchain.shuffles import store_packed
+from kdstore.kernels.toolchain.simd import Lanes, bits, keep, load, store
 
 SMALL = 32  # ranges up to this long are sorted by counting ranks
 

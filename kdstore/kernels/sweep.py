@@ -1,6 +1,6 @@
 """The nearest-neighbour search for queries that the tree fails to prune for, as happens in many dimensions.
 
-Queries that go their own ways then only wait for the cache, so each leaf is fetched once for a whole group.
+Queries that go their own ways then only wait for the cache, so each leaf is fetched once for a whole squad.
 Euclidean distances are first taken roughly, in float32, and only leaves that may matter are scanned exactly.
 """
 
@@ -19,7 +19,7 @@ from kdstore.kernels.arguments import (
     LEAF_START,
     LEAF_STOP,
     MAX_DIM,
-    MAX_GROUP,
+    MAX_SQUAD,
     TWIG,
     Array,
     Batch,
@@ -28,12 +28,22 @@ from kdstore.kernels.arguments import (
     Tree,
     Wanted,
 )
-from kdstore.kernels.compiler import kernel
-from kdstore.kernels.memory import at, count_bits, first_bit, local, prefetch
-from kdstore.kernels.moves import Group, gaps_to_children, scan_leaves
-from kdstore.kernels.simd import Lanes, bits, largest, load, load_narrow, multiply_add, narrow, smallest, store
+from kdstore.kernels.moves import Squad, gaps_to_children, scan_leaves
+from kdstore.kernels.toolchain.compiler import kernel
+from kdstore.kernels.toolchain.memory import at, count_bits, first_bit, local, prefetch
+from kdstore.kernels.toolchain.simd import (
+    Lanes,
+    bits,
+    largest,
+    load,
+    load_narrow,
+    multiply_add,
+    narrow,
+    smallest,
+    store,
+)
 
-ROUGH_QUERIES = MAX_GROUP * MAX_DIM
+ROUGH_QUERIES = MAX_SQUAD * MAX_DIM
 ROUGH_LEAF = LEAF_SIZE * MAX_DIM
 # In the unit cube, with up to 64 axes, a rough distance exceeds the true one by less than these.
 RELATIVE_ERROR, ABSOLUTE_ERROR = 1e-5, 2.0**-19
@@ -49,14 +59,14 @@ class Rough(NamedTuple):
 
 
 @kernel
-def roughen(dim: int, tree: Tree, batch: Batch, group: Group, room: Rough) -> Rough:
+def roughen(dim: int, tree: Tree, batch: Batch, squad: Squad, room: Rough) -> Rough:
     boxes, extent = node_boxes(tree.boxes, dim, tree.root), 1e-100
     for axis in range(dim):
         room.origin[axis] = smallest(load(boxes, 2 * axis * FANOUT, FANOUT))
         extent = max(extent, largest(load(boxes, (2 * axis + 1) * FANOUT, FANOUT)) - room.origin[axis])
-    for member in range(group.size):
+    for member in range(squad.size):
         for axis in range(dim):
-            value = batch.queries[group.rows[member] * dim + axis]
+            value = batch.queries[squad.rows[member] * dim + axis]
             room.queries[member * dim + axis] = (value - room.origin[axis]) / extent
     return Rough(room.origin, 1 / extent, room.queries, room.leaf)
 
@@ -67,8 +77,8 @@ def add_square(total: Lanes, offsets: Lanes) -> Lanes:
 
 
 @kernel
-def bit_if_reached(squares: Lanes, member: int, group: Group, rough: Rough) -> int:
-    limit = math.sqrt(group.reaches[member]) * rough.scale * (1 + RELATIVE_ERROR) + ABSOLUTE_ERROR
+def bit_if_reached(squares: Lanes, member: int, squad: Squad, rough: Rough) -> int:
+    limit = math.sqrt(squad.reaches[member]) * rough.scale * (1 + RELATIVE_ERROR) + ABSOLUTE_ERROR
     return (bits(squares <= limit * limit) != 0) << member
 
 
@@ -78,7 +88,7 @@ def next_member(waiting: int, otherwise: int) -> tuple[int, int]:
 
 
 @kernel
-def may_reach(dim: int, points: Array, group: Group, waiting: int, rough: Rough) -> int:
+def may_reach(dim: int, points: Array, squad: Squad, waiting: int, rough: Rough) -> int:
     """Return the waiting members that may have a point of the leaf in reach."""
     for axis in range(dim):
         values = load(points, axis * LEAF_SIZE, LEAF_SIZE)
@@ -95,35 +105,35 @@ def may_reach(dim: int, points: Array, group: Group, waiting: int, rough: Rough)
             to_a, to_b = add_square(to_a, column - queries[a * dim]), add_square(to_b, column - queries[b * dim])
             to_c, to_d = add_square(to_c, column - queries[c * dim]), add_square(to_d, column - queries[d * dim])
             prefetch(at(points, (dim + axis) * LEAF_SIZE + (count_bits(waiting) & 12) * 2))  # the next leaf
-        reached |= bit_if_reached(to_a, a, group, rough) | bit_if_reached(to_b, b, group, rough)
-        reached |= bit_if_reached(to_c, c, group, rough) | bit_if_reached(to_d, d, group, rough)
+        reached |= bit_if_reached(to_a, a, squad, rough) | bit_if_reached(to_b, b, squad, rough)
+        reached |= bit_if_reached(to_c, c, squad, rough) | bit_if_reached(to_d, d, squad, rough)
     return reached
 
 
 @kernel
 def sweep(
-    metric: Metric, wanted: Wanted, tree: Tree, own_leaf: int, batch: Batch, group: Group, members: int, pools: Pools
+    metric: Metric, wanted: Wanted, tree: Tree, own_leaf: int, batch: Batch, squad: Squad, members: int, pools: Pools
 ) -> int:
     """Pass all leaves by the `members` whose bit is set. Returns 0, or DAMAGED."""
     rough = Rough(local(np.float64, MAX_DIM), 0.0, local(np.float32, ROUGH_QUERIES), local(np.float32, ROUGH_LEAF))
     is_rough = metric.norm == EUCLIDEAN and not metric.periodic
     if is_rough:
-        rough = roughen(metric.dim, tree, batch, group, rough)
+        rough = roughen(metric.dim, tree, batch, squad, rough)
     for node in range(tree.root + 1):
         if link(tree.links, node, FIRST_CHILD) != TWIG:
             continue
-        for member in range(group.size):
+        for member in range(squad.size):
             if members >> member & 1:
-                store(group.gaps, member * FANOUT, gaps_to_children(metric, tree, node, batch, group, member))
+                store(squad.gaps, member * FANOUT, gaps_to_children(metric, tree, node, batch, squad, member))
         for lane in range(min(link(tree.links, node, LEAF_STOP) - link(tree.links, node, LEAF_START), FANOUT)):
             leaf, waiting = child_of(tree, node, lane)[0], 0
             if leaf == DAMAGED:
                 return DAMAGED
-            for member in range(group.size):
-                group.targets[member] = leaf
-                waiting |= (group.gaps[member * FANOUT + lane] <= group.reaches[member]) << member
+            for member in range(squad.size):
+                squad.targets[member] = leaf
+                waiting |= (squad.gaps[member * FANOUT + lane] <= squad.reaches[member]) << member
             waiting &= members
             if is_rough and count_bits(waiting) > 2:
-                waiting = may_reach(metric.dim, leaf_points(tree, metric.dim, leaf), group, waiting, rough)
-            scan_leaves(metric, wanted, tree, own_leaf, batch, group, waiting, pools)
+                waiting = may_reach(metric.dim, leaf_points(tree, metric.dim, leaf), squad, waiting, rough)
+            scan_leaves(metric, wanted, tree, own_leaf, batch, squad, waiting, pools)
     return 0

@@ -1,7 +1,7 @@
 """Counts the votes of each query's neighbours."""
 
 from kdstore.kernels.arguments import Array
-from kdstore.kernels.compiler import kernel
+from kdstore.kernels.toolchain.compiler import kernel
 
 
 @kernel

@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kdstore.common.messages import show
 from kdstore.errors import InputError, from_os_error, import_extra
 from kdstore.index import Index
 from kdstore.plot.drawing import draw
 from kdstore.plot.scene import compose
-from kdstore.sources.model import show
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from kdstore.common.messages import listing, show
 from kdstore.errors import InputError
-from kdstore.sources.model import listing, show
 from kdstore.space import EARTH_RADIUS, Space
 from kdstore.tree.outline import Node
 from kdstore.view import View

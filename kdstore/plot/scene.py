@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kdstore import options
+from kdstore.common import options
 from kdstore.errors import InputError
 from kdstore.index import Index
 from kdstore.plot.charts import Chart, chart_for

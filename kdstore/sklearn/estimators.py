@@ -17,12 +17,13 @@ from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import validate_data
 
-from kdstore import options, voting
+from kdstore.common import options
+from kdstore.common.messages import listing, show
 from kdstore.errors import InputError, UnknownKeyError
 from kdstore.index import Index, Path
+from kdstore.query import voting
 from kdstore.sklearn.neighbors import MODES, NeighborsEstimator
 from kdstore.sklearn.stored import Columns
-from kdstore.sources.model import listing, show
 
 
 class _Predictor(MultiOutputMixin, NeighborsEstimator):

@@ -8,10 +8,10 @@ from scipy import sparse
 from sklearn import get_config
 from sklearn.utils.validation import validate_data
 
-from kdstore import options
+from kdstore.common import options
+from kdstore.common.messages import show
 from kdstore.errors import InputError
 from kdstore.sklearn.stored import StoredEstimator
-from kdstore.sources.model import show
 
 _EXPONENTS = {"euclidean": 2, "l2": 2, "manhattan": 1, "cityblock": 1, "l1": 1, "chebyshev": math.inf}
 MODES = ("connectivity", "distance")

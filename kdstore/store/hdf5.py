@@ -18,11 +18,12 @@ import xxhash
 from h5py import h5a, h5d, h5g, h5o, h5p, h5s, h5t
 
 from kdstore.errors import CorruptIndexError, FormatError, KDStoreError, StorageError
-from kdstore.store import manifest, signals, superblock
+from kdstore.store import manifest, superblock
 from kdstore.store.groups import Draft, Shape
 from kdstore.store.manifest import MANIFEST, Entry, State
 from kdstore.store.snapshot import Snapshot
 from kdstore.store.superblock import Superblock, Trailer
+from kdstore.system import signals
 
 # Format 1.8 has the 48-byte superblock and checksummed metadata. Arrays start on a cache line.
 _WRITING = {"libver": ("v108", "v108"), "alignment_threshold": 1, "alignment_interval": 64}

@@ -105,3 +105,10 @@ def _view(mapping: mmap.mmap, name: str, entry: Entry, path: str) -> Group:
     except (TypeError, ValueError):
         raise CorruptIndexError(f"{path} is damaged: /{name} reaches past the end of the file") from None
     return Group(name, entry, arrays, path, mapping)
+
+
+def dead_bytes(snapshot: Snapshot) -> int:
+    """Return the bytes that no longer belong to any group, less an allowance for HDF5's own metadata."""
+    groups = snapshot.groups.values()
+    metadata = 2048 + len(ascii(snapshot.state.schema)) * 2 + sum(2560 + 512 * len(group.arrays) for group in groups)
+    return max(snapshot.file_bytes - sum(group.nbytes for group in groups) - metadata, 0)

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from kdstore.errors import CorruptIndexError, MissingFileError, StaleIndexError
-from kdstore.store import disk, superblock
+from kdstore.store import superblock
 from kdstore.store.groups import Draft, Group
-from kdstore.store.lock import writer_lock
 from kdstore.store.manifest import State
 from kdstore.store.snapshot import Snapshot, damaged_end, inode_of, read_snapshot
+from kdstore.system import disk
+from kdstore.system.lock import writer_lock
 
 if TYPE_CHECKING:
     from kdstore.store.hdf5 import Staged

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kdstore.kernels.arguments import Fixed
-from kdstore.kernels.native import bind
-from kdstore.tree.threads import Call, all_at_once
+from kdstore.kernels.toolchain.native import bind
+from kdstore.system.threads import Call, all_at_once
 
 PIECE = 1 << 21  # most rows in one kernel call
 THREAD_ROWS = 1 << 16  # fewest rows that are worth a thread

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kdstore.kernels.arguments import DAMAGED, FIRST_CHILD, LEAF_SIZE, LEAF_START, TWIG, Tree
-from kdstore.kernels.native import bind
+from kdstore.kernels.toolchain.native import bind
 from kdstore.store.groups import Group
+from kdstore.system.threads import share_out
 from kdstore.tree.grouping import fixed_dim
 from kdstore.tree.rows import Rows
-from kdstore.tree.scope import LEAVES_PER_SEEK
-from kdstore.tree.threads import share_out
+from kdstore.tree.search.scope import LEAVES_PER_SEEK
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -9,7 +9,7 @@ import click
 
 from benchmarks.harness import Bench
 from benchmarks.report import summarise, write_page
-from kdstore.tree.threads import usable_cores
+from kdstore.system.limits import usable_cores
 
 MODULES = ("nearest", "ranges", "building", "tables", "learning", "latency", "commands", "scale")
 SUITES = {

@@ -18,7 +18,7 @@ JOBLIB = "import joblib, sys; print(joblib.load(sys.argv[1], mmap_mode='r').quer
 # The least that a command could do: the bare library reads and writes the files, around the Python call.
 BARE = """
 import sys, numpy as np, pyarrow as pa, kdstore
-from kdstore.sources.arrow import from_numpy, to_numpy
+from kdstore.common.arrow import from_numpy, to_numpy
 index_path, source, target = sys.argv[1:]
 def read():
     if source.endswith(".laz"):

@@ -1,0 +1,148 @@
+"""The points that `where` lets through, and the cheapest way for a search to keep to them."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kdstore.common.messages import show
+from kdstore.errors import InputError
+from kdstore.kernels.arguments import LEAF_SIZE
+from kdstore.store.groups import Group
+from kdstore.system.threads import in_order
+from kdstore.tree.build.budget import Budget
+from kdstore.tree.build.pipeline import draft_segment
+from kdstore.tree.build.spool import Spool
+from kdstore.tree.search.scope import Scope
+from kdstore.tree.segment import Segment, count_open
+from kdstore.view import View
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from kdstore.filter.expressions import Column
+
+ID = "\0id"  # the index's own ids, under a name that no column has
+SLAB_BYTES = 16 << 20
+OWN_TREE_BYTES = 32 << 20  # the most coordinates to copy into a tree of their own
+
+
+class Selection:
+    """`where` is None, an expression, or a bool for each id below `next_id`."""
+
+    def __init__(self, view: View, where: Any, workers: int, next_id: int | None = None) -> None:
+        self._view, self._workers = view, workers
+        self.is_everything = where is None
+        self._expression: Any = None
+        self._found: dict[str, Any] = {}
+        if isinstance(where, str):
+            # The last expression is kept with what it selected, since callers repeat theirs.
+            text, self._expression, self._found = view.cache.get("where", (None, None, None))
+            if text != where:
+                from kdstore.filter.expressions import Expression
+
+                self._expression, self._found = Expression(where, _lookup_in(view)), {}
+                view.cache["where"] = (where, self._expression, self._found)
+        elif where is not None:
+            self._allowed = _bool_array(where, view.state.next_id if next_id is None else next_id)
+
+    def test(self, ids: Callable[[], np.ndarray], column: Callable[[str], "pa.Array"]) -> np.ndarray:
+        """Return whether each of some rows passes. Only what the filter needs of them is asked for."""
+        if self._expression is None:
+            return self._allowed.take(ids(), mode="clip")
+        from kdstore.common.arrow import from_numpy
+
+        names = self._expression.names
+        return self._expression.matches({name: from_numpy(ids()) if name == ID else column(name) for name in names})
+
+    def test_ids(self, ids: np.ndarray) -> np.ndarray:
+        held = self._view.locate(ids, self._workers) if self._expression else []
+        return self.test(lambda: ids, lambda name: self._view.gather(name, held, len(ids)))
+
+    def is_cheaper_afterwards(self, hits: int) -> bool:
+        """Return whether testing this many hits of a plain search beats testing every stored row."""
+        return not self.is_everything and "masks" not in self._found and hits < self._view.live // 256 - 64
+
+    def masks(self) -> list[np.ndarray]:
+        """Return, for each segment, the leaf masks of the live slots that pass."""
+        if self.is_everything:
+            return [segment.live_masks for segment in self._view.segments]
+        if "masks" not in self._found:
+            self._found["masks"] = [self._test_segment(segment) for segment in self._view.segments]
+        return self._found["masks"]
+
+    def _test_segment(self, segment: Segment) -> np.ndarray:
+        masks = segment.live_masks.copy()
+
+        def test_slab(slab: slice) -> None:
+            passed = self.test(lambda: segment.ids_at(slab), lambda name: self._view.values(segment, name, slab))
+            masks[slab.start // LEAF_SIZE : slab.stop // LEAF_SIZE] &= np.packbits(passed, bitorder="little").view(
+                "<u4"
+            )
+
+        list(in_order(test_slab, segment.slabs(SLAB_BYTES), self._workers))
+        return masks
+
+    def scope(self, queries: int = 0) -> Scope:
+        """Return trees that yield just the selected points. With no `queries`, one for each segment."""
+        if self.is_everything:
+            return self._view.scope
+        segments, masks = self._view.segments, self.masks()
+        count = sum(map(count_open, masks))
+        # Where few points pass, the stored boxes are loose around them. Enough queries repay a tight tree.
+        is_sparse = 0 < count < min(self._view.live // 4, queries, OWN_TREE_BYTES // (8 * self._view.space.dim))
+        if queries and (is_sparse or "own tree" in self._found):
+            if "own tree" not in self._found:
+                self._found["own tree"] = self._own_tree(masks)
+            return self._found["own tree"]
+        if "masked" not in self._found:
+            self._found["masked"] = Scope(segments, list(map(Segment.masked_tree, segments, masks)), count)
+        return self._found["masked"]
+
+    def _own_tree(self, masks: list[np.ndarray]) -> Scope:
+        segments = self._view.segments
+        with Spool(Budget(8 * OWN_TREE_BYTES, self._workers, folder=None)) as spool:
+            for segment, selected in zip(segments, masks, strict=True):
+                for rows in segment.rows(selected, None, SLAB_BYTES):
+                    spool.add(rows)
+            draft = draft_segment("selection", spool, self._view.space.dtype, any(s.tiny for s in segments))
+            return Scope.live([Segment(Group.in_memory(draft), [])])
+
+
+def _bool_array(where: Any, count: int) -> np.ndarray:
+    """Return a bool for each of `count` ids. A missing one is False."""
+    if np.ma.isMA(where):
+        where = where.filled(False)
+    elif getattr(getattr(where, "dtype", None), "name", None) == "boolean":  # pandas's nullable type
+        where = where.to_numpy(bool, na_value=False)
+    try:
+        allowed = np.asarray(where)
+    except ValueError:  # ragged
+        allowed = np.array(None)
+    if allowed.dtype != bool or allowed.shape != (count,):
+        raise InputError(
+            f"where must be an expression, or a bool array with one entry for each of the {count:,} ids, "
+            f"not {allowed.dtype} of shape {allowed.shape}"
+        )
+    return allowed
+
+
+def _lookup_in(view: View) -> Callable[[str], "Column"]:
+    import pyarrow as pa
+
+    from kdstore.filter.expressions import Column
+
+    names = {*view.space.axes, *view.columns}
+
+    def lookup(name: str) -> Column:
+        if name == "id" and name in names:
+            raise InputError(
+                f"{show(name)} is ambiguous, since the index has a column of that name; "
+                "write stored_id for the column, or index_id for the ids that kdstore gave"
+            )
+        if name in ("id", "index_id") and name not in names:
+            return Column(ID, pa.int64())
+        found = view.resolve(name if name in names else name.removeprefix("stored_"))
+        return Column(found, view.type_of(found))
+
+    return lookup

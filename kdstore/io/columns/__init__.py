@@ -1,0 +1,1 @@
+"""Gives the columns that arrive the types that they are stored in, without changing a value."""

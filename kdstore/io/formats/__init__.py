@@ -1,0 +1,1 @@
+"""A file for each binary format, with its reader beside its writer."""

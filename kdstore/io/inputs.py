@@ -1,0 +1,77 @@
+"""Telling what the caller passed, and opening each array, table or file in it."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
+
+import numpy as np
+
+from kdstore.common.messages import show
+from kdstore.errors import InputError
+from kdstore.io.arrays import as_array
+from kdstore.io.model import ArrayPart, Part, ReadRequest
+from kdstore.io.tables import is_table, table_part
+
+
+def is_path(item: object) -> bool:
+    return isinstance(item, str | os.PathLike)
+
+
+def _is_part(item: Any) -> bool:
+    """Tell a chunk in a list from a row in a list."""
+    if isinstance(item, float | int):
+        return False
+    if isinstance(item, list | tuple):
+        return len(item) > 0 and isinstance(item[0], list | tuple | np.ndarray) and np.ndim(item[0]) == 1
+    return is_path(item) or getattr(item, "ndim", 0) == 2 or is_table(item)
+
+
+def is_many(points: Any) -> bool:
+    """Tell whether `points` is a list or an iterator of parts, and not one part."""
+    if isinstance(points, list | tuple):
+        return not points or _is_part(points[0])
+    if is_path(points) or is_table(points) or isinstance(points, Sequence):
+        return False
+    if hasattr(points, "read") and hasattr(points, "seek"):
+        raise InputError("points can't be an open file; pass its path instead")
+    return isinstance(points, Iterable) and not hasattr(points, "shape") and not hasattr(points, "__array__")
+
+
+def refuse_overwriting(target: str | None, *inputs: Any) -> None:
+    """Refuse a target that is, under any name, the file behind one of the inputs."""
+    if target is None or target == "-" or not os.path.exists(target):
+        return
+    from kdstore.io.files import split_dataset
+
+    for path in filter(None, map(_file_behind, inputs)):
+        is_same = False
+        with suppress(OSError):
+            read = os.fstat(0) if path == "-" else os.stat(split_dataset(path)[0])
+            is_same = os.path.samestat(read, os.stat(target))
+        if is_same:
+            raise InputError(f"{target} is also read as input; write to another file")
+
+
+def _file_behind(item: Any) -> str | None:
+    """Return the file of a path, a memory map or an h5py dataset."""
+    if isinstance(item, np.memmap):
+        item = item.filename
+    elif type(item).__module__.startswith("h5py.") and item:  # a closed dataset is false
+        item = item.file.filename
+    return os.fspath(item) if is_path(item) else None
+
+
+def open_part(item: Any, request: ReadRequest, is_chunk: bool) -> AbstractContextManager[Part]:
+    if is_path(item):
+        from kdstore.io.files import open_file
+
+        return open_file(os.fspath(item), request)
+    if is_table(item):
+        return nullcontext(table_part(item, request.chunk_bytes))
+    array = as_array(item)
+    if array.shape == ():
+        raise InputError(f"points must be an array, a table, a path or chunks of those, not {show(item)}")
+    if is_chunk and len(array.shape) != 2:
+        raise InputError(f"a chunk has the shape {array.shape}, but each must be a 2-D array or a table")
+    return nullcontext(ArrayPart(array))

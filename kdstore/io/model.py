@@ -1,0 +1,110 @@
+"""What travels through this package.
+
+An input is a sequence of parts: arrays, tables or files. A part that has named columns yields
+batches, and each batch becomes one or more chunks once its coordinates are picked and checked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from kdstore.io.text.options import TextOptions
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+MAX_COLUMNS = 4096
+
+RowNamer = Callable[[int], str]
+Coords = str | Sequence[str] | Mapping[str, str] | None
+
+
+class Layout(NamedTuple):
+    """What the coordinates mean. On earth `names` is (lat, lon), on the sky (ra, dec)."""
+
+    space: str
+    dim: int
+    names: tuple[str, ...] | None
+
+
+class Chunk(NamedTuple):
+    """Some rows: C-ordered float64 `points`, their other columns, and `name_row(i)` to describe row i."""
+
+    points: np.ndarray
+    columns: pa.Table | None
+    name_row: RowNamer
+
+
+class ReadRequest(NamedTuple):
+    """The caller's arguments that a reader may need."""
+
+    coords: Coords
+    space: str | None
+    like: Layout | None
+    chunk_bytes: int
+    text: TextOptions
+    notify: Callable[[str], None] | None
+    keep_option: str = "keep"
+    first_row: int = 0
+
+
+class Cells(NamedTuple):
+    """A column of a text file, not yet typed, and the decimal mark of that file."""
+
+    strings: pa.Array
+    mark: str
+
+
+class RawChunk(NamedTuple):
+    """Rows of a table. A column is a list, a numpy, pandas or Arrow array, or `Cells`."""
+
+    columns: Mapping[str, Any]
+    line: Callable[[int], int] | None = None
+
+
+class ArrayPart(NamedTuple):
+    """Bare coordinates: anything with a shape and a dtype that can be sliced by rows."""
+
+    array: Any
+    note: str = ""
+
+
+class TablePart(NamedTuple):
+    """Named columns. `batches(coordinates, others)` yields those columns, in at least one batch."""
+
+    names: Sequence[str]
+    batches: Callable[[Sequence[str], Sequence[str]], Iterator[RawChunk]]
+    rows: int | None = None
+    note: str = ""
+    single: bool = False
+    declared: Layout | None = None  # the coordinates, if the file's format says which they are
+    geometry: str | None = None  # the file's own column that `declared` was unpacked from
+    headerless: bool = False
+
+
+Part = ArrayPart | TablePart
+
+
+def row_namer(start: int = 0, file: str = "", line: Callable[[int], int] | None = None) -> RowNamer:
+    """Return the `name_row` of a chunk whose first row is row `start` of the whole input."""
+
+    def name_row(row: int) -> str:
+        if line is not None:
+            return f"row {start + row} ({file}, line {line(row)})"
+        return f"row {start + row} ({file})" if file else f"row {start + row}"
+
+    return name_row
+
+
+def spans(rows: int, row_bytes: float, chunk_bytes: int) -> Iterator[tuple[int, int]]:
+    """Cut `rows` rows into (start, stop) ranges of about `chunk_bytes`. No rows make one empty range."""
+    step = rows_per_chunk(row_bytes, chunk_bytes)
+    for start in range(0, max(rows, 1), step):
+        yield start, min(start + step, rows)
+
+
+def rows_per_chunk(row_bytes: float, chunk_bytes: int) -> int:
+    return max(1, int(chunk_bytes / max(row_bytes, 1)))

@@ -1,0 +1,305 @@
+"""The queries of an `Index`.
+
+They share these arguments:
+
+- `points`: an array, a table, a file, chunks of those, or one point. `coords` names a table's coordinates.
+- `p`: the Minkowski exponent, from 1 to `inf`.
+- `where`: an expression on columns, coordinates and `id`, or a bool for each id. Only points that pass are found.
+- `workers`: threads to use; by default, every core that the process may use.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from kdstore.common import options
+from kdstore.errors import IndexStateError, InputError, UnknownKeyError
+from kdstore.query.inspection import scan
+from kdstore.query.nearest import NearestRequest, answer_few
+from kdstore.query.pairs import PairsRequest
+from kdstore.query.ranges import RangeRequest
+from kdstore.results import Matches, Neighbors, Pairs, Records
+from kdstore.view import View
+
+Distance = float | str  # on earth and sky, a string may have a unit: "25km"
+Where = str | np.ndarray | None
+_PLAIN = (float, int)
+
+
+class Searches:
+    _current: View | None
+
+    @property
+    def _view(self) -> View:
+        view = self._current
+        if view is None:
+            raise IndexStateError("the index is closed; open it again")
+        return view
+
+    def nearest(
+        self,
+        points: Any,
+        k: int = 1,
+        *,
+        p: float = 2,
+        max_distance: Distance = math.inf,
+        eps: float = 0,
+        coords: Any = None,
+        where: Where = None,
+        workers: int | None = None,
+    ) -> Neighbors:
+        """Find the `k` nearest points to each query. Each distance is at most `1 + eps` times the true one."""
+        view = self._view
+        # Prepared searches are looked up by value, and True equals 1, so only exact types may skip the checks.
+        if (
+            where is None
+            and coords is None
+            and type(k) is int
+            and type(p) in _PLAIN
+            and type(max_distance) in _PLAIN
+            and type(eps) in _PLAIN
+            and not eps
+            and (workers is None or (type(workers) is int and workers > 0))
+            and (found := answer_few(view, points, k, p, max_distance)) is not None
+        ):
+            return found
+        return NearestRequest(view, k, p, max_distance, eps, where, workers).answer(view.read_queries(points, coords))
+
+    def iter_nearest(
+        self,
+        points: Any,
+        k: int = 1,
+        *,
+        p: float = 2,
+        max_distance: Distance = math.inf,
+        eps: float = 0,
+        coords: Any = None,
+        where: Where = None,
+        workers: int | None = None,
+    ) -> Iterator[Neighbors]:
+        """Like `nearest`, in pieces of bounded size, reading the queries as it goes."""
+        view = self._view
+        return NearestRequest(view, k, p, max_distance, eps, where, workers).stream(view.read_queries(points, coords))
+
+    def self_nearest(
+        self,
+        k: int = 1,
+        *,
+        p: float = 2,
+        max_distance: Distance = math.inf,
+        eps: float = 0,
+        where: Where = None,
+        workers: int | None = None,
+    ) -> Neighbors:
+        """Find the `k` nearest other points to each live point, in id order. `where` limits only the neighbours."""
+        return NearestRequest(self._view, k, p, max_distance, eps, where, workers).answer_own()
+
+    def iter_self_nearest(
+        self,
+        k: int = 1,
+        *,
+        p: float = 2,
+        max_distance: Distance = math.inf,
+        eps: float = 0,
+        where: Where = None,
+        workers: int | None = None,
+    ) -> Iterator[Neighbors]:
+        """Like `self_nearest`, in pieces of bounded size, in any order."""
+        return NearestRequest(self._view, k, p, max_distance, eps, where, workers).stream_own()
+
+    def within(
+        self,
+        points: Any,
+        radius: Any,
+        *,
+        p: float = 2,
+        sort: bool = False,
+        coords: Any = None,
+        where: Where = None,
+        workers: int | None = None,
+    ) -> Matches:
+        """Find the points within `radius`, one value or one per query. `sort` orders by distance, then id."""
+        view = self._view
+        request = RangeRequest(view, where, workers, sort)
+        [balls] = request.balls(view.read_queries(points, coords), radius, p, whole=True)
+        return request.collect(balls, "iter_within or count_within")
+
+    def iter_within(
+        self,
+        points: Any,
+        radius: Any,
+        *,
+        p: float = 2,
+        sort: bool = False,
+        coords: Any = None,
+        where: Where = None,
+        workers: int | None = None,
+    ) -> Iterator[Matches]:
+        """Like `within`, in pieces of bounded size. A query's hits may span pieces, each sorted by itself."""
+        view = self._view
+        request = RangeRequest(view, where, workers, sort)
+        return request.stream(request.balls(view.read_queries(points, coords), radius, p, whole=False))
+
+    def count_within(
+        self,
+        points: Any,
+        radius: Any,
+        *,
+        p: float = 2,
+        coords: Any = None,
+        where: Where = None,
+        workers: int | None = None,
+    ) -> Any:
+        """Count the points within `radius` of each query."""
+        view = self._view
+        request, source = RangeRequest(view, where, workers), view.read_queries(points, coords)
+        counts = request.count(request.balls(source, radius, p, whole=False))
+        return counts[0] if source.single else counts
+
+    def in_box(
+        self,
+        low: Any,
+        high: Any,
+        *,
+        sort: bool = False,
+        coords: Any = None,
+        where: Where = None,
+        workers: int | None = None,
+    ) -> Matches:
+        """Find the points in one box or many. `inf` leaves a side open, and `sort` orders by id."""
+        view = self._view
+        request = RangeRequest(view, where, workers, sort)
+        boxes = request.boxes(view.read_queries(low, coords), view.read_queries(high, coords))
+        return request.collect(boxes, "iter_in_box or count_in_box")
+
+    def iter_in_box(
+        self,
+        low: Any,
+        high: Any,
+        *,
+        sort: bool = False,
+        coords: Any = None,
+        where: Where = None,
+        workers: int | None = None,
+    ) -> Iterator[Matches]:
+        """Like `in_box`, in pieces of bounded size. A box's hits may span pieces, each sorted by itself."""
+        view = self._view
+        request = RangeRequest(view, where, workers, sort)
+        return request.stream([request.boxes(view.read_queries(low, coords), view.read_queries(high, coords))])
+
+    def count_in_box(
+        self, low: Any, high: Any, *, coords: Any = None, where: Where = None, workers: int | None = None
+    ) -> Any:
+        """Count the points in each box."""
+        view = self._view
+        request, lows = RangeRequest(view, where, workers), view.read_queries(low, coords)
+        counts = request.count([request.boxes(lows, view.read_queries(high, coords))])
+        return counts[0] if lows.single else counts
+
+    def pairs(
+        self,
+        radius: Distance,
+        other: "Searches | None" = None,
+        *,
+        p: float = 2,
+        sort: bool = False,
+        where: Where = None,
+        other_where: Where = None,
+        workers: int | None = None,
+    ) -> Pairs:
+        """Find each pair within `radius` once, with `left < right`, or each pair of one of ours and one of `other`'s.
+
+        `where` filters our points, and `other_where` the other's. `sort` orders by `left`, then `right`.
+        """
+        return PairsRequest(self._view, _view_of(other), radius, p, where, other_where, workers, sort).collect()
+
+    def iter_pairs(
+        self,
+        radius: Distance,
+        other: "Searches | None" = None,
+        *,
+        p: float = 2,
+        sort: bool = False,
+        where: Where = None,
+        other_where: Where = None,
+        workers: int | None = None,
+    ) -> Iterator[Pairs]:
+        """Like `pairs`, in pieces of bounded size, each sorted by itself."""
+        return PairsRequest(self._view, _view_of(other), radius, p, where, other_where, workers, sort).stream()
+
+    def classify(
+        self,
+        points: Any,
+        column: str,
+        k: int = 5,
+        *,
+        weights: str = "uniform",
+        ties: str = "smallest",
+        probabilities: bool = False,
+        p: float = 2,
+        max_distance: Distance = math.inf,
+        eps: float = 0,
+        coords: Any = None,
+        where: Where = None,
+        workers: int | None = None,
+    ) -> Any:
+        """Predict `column` by a vote of the `k` nearest points. The result is masked where nobody votes.
+
+        `weights` is "uniform" or "distance". A tied vote goes to the "smallest" label or to the "nearest".
+        With `probabilities`, the result is the named tuple `(labels, classes, probabilities)`.
+        """
+        from kdstore.query.predictions import classify
+
+        view = self._view
+        request, source = (
+            NearestRequest(view, k, p, max_distance, eps, where, workers),
+            view.read_queries(points, coords),
+        )
+        return classify(view, request.stream(source), source.single, column, weights, ties, probabilities)
+
+    def regress(
+        self,
+        points: Any,
+        column: str,
+        k: int = 5,
+        *,
+        weights: str = "uniform",
+        p: float = 2,
+        max_distance: Distance = math.inf,
+        eps: float = 0,
+        coords: Any = None,
+        where: Where = None,
+        workers: int | None = None,
+    ) -> Any:
+        """Predict `column` as the mean over the `k` nearest points. The result is masked where none has a value."""
+        from kdstore.query.predictions import regress
+
+        view = self._view
+        request, source = (
+            NearestRequest(view, k, p, max_distance, eps, where, workers),
+            view.read_queries(points, coords),
+        )
+        return regress(view, request.stream(source), source.single, column, weights)
+
+    def get(self, ids: Any) -> Records:
+        """Return the rows with these ids. Raises a `KeyError` if one isn't live."""
+        records = Records(self._view, options.id_array(ids))
+        is_live = np.zeros(records.ids.size, bool)
+        for segment, positions, slots in records._held:
+            is_live[positions] = ~segment.is_deleted(slots)
+        for absent in records.ids.reshape(-1)[~is_live][:1]:
+            reason = "deleted" if 0 <= absent < self._view.state.next_id else "never issued"
+            raise UnknownKeyError(f"id {absent} is not in the index: it was {reason}")
+        return records
+
+    def iter_records(self, *, where: Where = None) -> Iterator[Records]:
+        """Yield every live row in id order, in pieces of bounded size."""
+        return scan(self._view, where)
+
+
+def _view_of(other: Searches | None) -> View | None:
+    if other is not None and not isinstance(other, Searches):
+        raise InputError(f"other must be an Index, not {type(other).__name__}; build(None, points) makes one")
+    return None if other is None else other._view

@@ -1,0 +1,91 @@
+"""Looks over a whole index: its rows, its bounds and its health."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from kdstore.filter.selection import Selection
+from kdstore.kernels.arguments import FIRST_CHILD, LEAF_SIZE, TWIG
+from kdstore.results import Records
+from kdstore.store.manifest import FORMAT_VERSION
+from kdstore.store.snapshot import dead_bytes
+from kdstore.tree.segment import Segment, is_open
+from kdstore.view import Held, View
+
+PIECE_BYTES = 16 << 20
+
+
+def scan(view: View, where: Any) -> Iterator[Records]:
+    selection = Selection(view, where, workers=1)
+
+    def pieces() -> Iterator[Records]:
+        for segment, masks in zip(view.segments, selection.masks(), strict=True):
+            step = max(PIECE_BYTES * segment.stored // segment.group.nbytes, 1)
+            for start in range(0, segment.stored, step):
+                slots = segment.by_id(masks, slice(start, start + step))
+                if len(slots):
+                    records = Records(view, segment.ids_at(slots))
+                    records._held = [Held(segment, slice(None), slots)]
+                    yield records
+
+    return pieces()
+
+
+def sample(view: View, count: int) -> Records:
+    """Return about `count` live rows, spread evenly over the leaves."""
+    ids = [np.empty(0, np.int64)]
+    for segment in view.segments:
+        slots = np.arange(0, segment.leaves * LEAF_SIZE, max(view.live // count, 1))
+        slots = slots[is_open(segment.live_masks, slots)]
+        ids.append(segment.ids_at(slots))
+    return Records(view, np.sort(np.concatenate(ids)))
+
+
+def bounds(view: View) -> np.ndarray:
+    """Return the low and high corners of the live points. Deletes and the sphere make this read them all."""
+    space, corners = view.space, [np.full((2, view.space.dim), np.nan)]
+    for segment in view.segments:
+        if not space.is_sphere and not segment.deleted:
+            corners.append(segment.bounds)
+            continue
+        for slab in segment.slabs(PIECE_BYTES):
+            if len(slots := segment.open_slots(segment.live_masks, slab)):
+                degrees = [segment.arrays[f"column_{axis}"][slots] for axis in range(2) if space.is_sphere]
+                points = np.column_stack(degrees) if degrees else segment.points_at(slots)
+                corners.append(np.array([points.min(axis=0), points.max(axis=0)]))
+    return np.array([np.fmin.reduce(corners)[0], np.fmax.reduce(corners)[1]])
+
+
+def _depth(segment: Segment) -> int:
+    """Return the levels of stored nodes above the first leaf. Other leaves differ by one at most."""
+    node, depth = len(segment.arrays["links"]) - 1, 1
+    while segment.arrays["links"][node, FIRST_CHILD] != TWIG:
+        node, depth = segment.children(node)[0], depth + 1
+    return depth
+
+
+def describe(view: View) -> dict[str, Any]:
+    segments, schema, dead = view.segments, view.schema, dead_bytes(view.snapshot)
+    stored, slots = sum(segment.stored for segment in segments), sum(s.leaves for s in segments) * LEAF_SIZE
+    worth_reclaiming = max(view.snapshot.file_bytes // 20, 4096)
+    return {
+        "points": view.live,
+        "dim": schema.dim,
+        "space": schema.space,
+        "coords": view.space.axes,
+        "period": schema.period,
+        "dtype": schema.dtype,
+        "columns": {name: schema.columns[name] for name in view.columns},
+        "next_id": view.state.next_id,
+        "segments": len(segments),
+        "segment_points": [segment.live for segment in segments],
+        "depth": max(map(_depth, segments), default=0),
+        "leaf_fill": stored / slots if slots else 0.0,
+        "deleted": stored - view.live,
+        "file_bytes": view.snapshot.file_bytes,
+        "dead_bytes": dead,
+        "rebalance_would_help": len(segments) > 1 or stored > view.live or dead > worth_reclaiming,
+        "commit": view.state.commit,
+        "format_version": FORMAT_VERSION,
+    }

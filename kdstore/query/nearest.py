@@ -1,0 +1,132 @@
+"""Nearest-neighbour requests: checked once, then answered whole or in pieces."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from kdstore.common import options
+from kdstore.filter.selection import Selection
+from kdstore.io import Source
+from kdstore.kernels.arguments import MISSING
+from kdstore.results import Neighbors
+from kdstore.system.limits import require_room
+from kdstore.tree.search import nearest
+from kdstore.view import View
+
+PIECE = 1 << 20  # neighbours in one streamed piece
+_FLOAT64 = np.dtype(float)
+MAX_PROBES = 64
+
+
+class NearestRequest:
+    def __init__(self, view: View, k: Any, p: Any, max_distance: Any, eps: Any, where: Any, workers: Any) -> None:
+        self._view, self._p, self._workers = view, view.space.exponent(p), options.worker_count(workers)
+        self._k = options.whole_number("k", k, 1)
+        self._limits = (view.space.distance("max_distance", max_distance), min(options.number("eps", eps, 0), 1e100))
+        self._wanted = nearest.wanted_for(view.space.dim, self._k, *self._limits)
+        self._selection = Selection(view, where, self._workers)
+        require_room(80 * self._k, f"{self._k:,} neighbours", "a smaller k, or iter_within")
+
+    def probe(self) -> nearest.Probe:
+        self._view.scope.expect(1, 0)
+        return nearest.Probe(self._view.scope, self._view.space.metric(self._p, self._view.scope.tiny), self._wanted)
+
+    def _result(
+        self, distances: np.ndarray, ids: np.ndarray, own_ids: np.ndarray | None = None, first: int = 0
+    ) -> Neighbors:
+        return Neighbors(self._view, distances, ids, own_ids, first)._read_with(self._workers)
+
+    def answer(self, source: Source) -> Neighbors:
+        queries, tiny = self._view.space.place_all(source, self._workers)
+        require_room(16 * len(queries) * self._k, f"{len(queries) * self._k:,} neighbours", "iter_nearest")
+        distances, ids = self._search(queries, tiny)
+        return self._result(distances[0], ids[0]) if source.single else self._result(distances, ids)
+
+    def stream(self, source: Source) -> Iterator[Neighbors]:
+        step, done = max(PIECE // self._k, 1), 0
+        for chunk in source:
+            queries, tiny = self._view.space.place(chunk, self._workers)
+            for start in range(0, len(queries), step):
+                distances, ids = self._search(queries[start : start + step], tiny)
+                yield self._result(distances, ids, first=done)
+                done += len(ids)
+
+    def _search(self, queries: np.ndarray, tiny: bool) -> tuple[np.ndarray, np.ndarray]:
+        view, wider = self._view, 8 * self._k
+        metric = view.space.metric(self._p, tiny or view.scope.tiny)
+        # A small batch tests just the rows that it meets, and widens until each query has k that pass.
+        while len(queries) and self._selection.is_cheaper_afterwards(len(queries) * wider):
+            wanted = nearest.wanted_for(view.space.dim, wider, *self._limits)
+            distances, ids = nearest.search(view.scope, metric, wanted, queries, self._workers)
+            is_settled = (ids == MISSING) | self._selection.test_ids(ids.reshape(-1)).reshape(ids.shape)
+            if is_settled.sum(axis=1).min() >= self._k:
+                best = np.argsort(~is_settled, axis=1, kind="stable")[:, : self._k]
+                return np.take_along_axis(distances, best, 1), np.take_along_axis(ids, best, 1)
+            wider *= 8
+        scope = self._selection.scope(len(queries) * math.isqrt(self._k))
+        return nearest.search(scope, metric, self._wanted, queries, self._workers)
+
+    def answer_own(self) -> Neighbors:
+        view, scope = self._view, self._selection.scope()
+        require_room(16 * view.live * (self._k + 2), f"{view.live * self._k:,} neighbours", "iter_self_nearest")
+        results, metric = nearest.blank_results(scope, view.live, self._k), view.space.metric(self._p, scope.tiny)
+        query_ids, done = np.empty(view.live, np.int64), 0
+        for segment in view.segments:
+            slots = segment.by_id(segment.live_masks, slice(None))
+            if len(slots) != segment.live:
+                raise segment.group.damaged("'by_id' disagrees with the deletes")
+            ids = segment.ids
+            query_ids[done : done + len(slots)] = (
+                np.arange(ids.start, ids.stop) if len(ids) == len(slots) else segment.ids_at(slots)
+            )
+            rows = np.full(segment.arrays["ids"].size, -1)
+            rows[slots] = np.arange(done, done + len(slots))
+            done += len(slots)
+            for slab in nearest.own_slabs(segment, 1):
+                nearest.search_own(scope, metric, self._wanted, segment, slab, rows[slab], results, self._workers)
+        return self._result(*results, query_ids)
+
+    def stream_own(self) -> Iterator[Neighbors]:
+        view, scope = self._view, self._selection.scope()
+        metric = view.space.metric(self._p, scope.tiny)
+        for segment in view.segments:
+            for slab in nearest.own_slabs(segment, self._k):
+                slots = segment.open_slots(segment.live_masks, slab)
+                slots = slots[segment.ids_at(slots).argsort()]
+                rows = np.full(slab.stop - slab.start, -1)
+                rows[slots - slab.start] = np.arange(len(slots))
+                results = nearest.blank_results(scope, len(slots), self._k)
+                nearest.search_own(scope, metric, self._wanted, segment, slab, rows, results, self._workers)
+                if len(slots):
+                    yield self._result(*results, segment.ids_at(slots))
+
+
+def answer_few(view: View, points: Any, k: int, p: float, max_distance: Any) -> Neighbors | None:
+    """Answer one or a few plain points through a prepared search, or return None if they need the general path."""
+    if type(points) is not np.ndarray:
+        if type(points) not in (list, tuple) or len(points) != view.space.dim or not all(map(_is_float, points)):
+            return None
+        points = np.array(points, float)
+    if points.shape not in view.probe_shapes or (points.dtype is not _FLOAT64 and points.dtype.char not in "df"):
+        return None
+    try:
+        idle = view.probes[k, p, max_distance]
+    except KeyError:
+        if k > 256:
+            return None
+        if len(view.probes) >= MAX_PROBES:
+            view.probes.clear()
+        idle = view.probes[k, p, max_distance] = []
+    try:
+        probe = idle.pop()
+    except IndexError:  # there is none yet, or other threads are using them all
+        probe = NearestRequest(view, k, p, max_distance, 0, None, 1).probe()
+    found = probe.search(points)
+    idle.append(probe)
+    return found and Neighbors(view, found[0], found[1])
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, float) or (type(value) is int and abs(value) <= 2**53)

@@ -1,0 +1,76 @@
+"""Pairs of stored points within a radius, in one index or between two, found leaf against leaf."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from kdstore.common import options
+from kdstore.errors import InputError
+from kdstore.filter.selection import Selection
+from kdstore.kernels.toolchain.native import bind
+from kdstore.results import Pairs
+from kdstore.system.limits import require_room
+from kdstore.system.threads import share_out
+from kdstore.tree.search.arrays import empty_arrays
+from kdstore.tree.search.ranges import Found, RangeSearch, leaf_regions, offsets_of
+from kdstore.view import View
+
+SLAB_BYTES = 8 << 20
+
+
+class PairsRequest:
+    def __init__(
+        self, view: View, other: View | None, radius: Any, p: Any, where: Any, other_where: Any, workers: Any, sort: Any
+    ) -> None:
+        space = view.space
+        self._radius, self._p = space.distance("radius", radius), space.exponent(p)
+        self._sort = options.flag("sort", sort)
+        self._view, self._is_own, self._workers = view, other is None, options.worker_count(workers)
+        self._left = self._right = Selection(view, where, self._workers)
+        self._shape = (view.state.next_id, (other or view).state.next_id)
+        if other is not None:
+            space.require_same(other.space)
+            self._right = Selection(other, other_where, self._workers)
+        elif other_where is not None:
+            raise InputError(
+                "other_where filters the other index, but there is none; where filters both ends of a pair"
+            )
+
+    def _searches(self) -> Iterator[tuple[np.ndarray, RangeSearch]]:
+        """Yield the id in each slot of a slab, and the search for their partners."""
+        view, right = self._view, self._right.scope()
+        metric = view.space.metric(self._p, right.tiny or view.scope.tiny)
+        for number, (segment, masks) in enumerate(zip(view.segments, self._left.masks(), strict=True)):
+            # A pair across two segments of one index is found from the earlier.
+            scope = right.only(range(number, len(right.trees))) if self._is_own else right
+            for slab in segment.slabs(SLAB_BYTES):
+                regions = leaf_regions(segment, masks, slab, self._radius, self._is_own)
+                yield segment.ids_at(slab), RangeSearch(scope, metric, regions, self._workers)
+
+    def _name_left(self, ids: np.ndarray, found: Found, left: np.ndarray) -> None:
+        call = bind("ranges.name_pairs", found.offsets, ids, int(self._is_own), left, found.ids)
+        share_out(lambda: call, len(ids), self._workers, grain=256)
+
+    def _pairs(self, left: np.ndarray, right: np.ndarray, distances: Any) -> Pairs:
+        order = np.lexsort((right, left)) if self._sort else slice(None)
+        return Pairs(left[order], right[order], distances[order], self._shape)
+
+    def collect(self) -> Pairs:
+        all_offsets, total = [], 0
+        for _, search in self._searches():
+            all_offsets.append(offsets_of(search.count()) + total)
+            total = int(all_offsets[-1][-1])
+            require_room(total * (56 if self._sort else 24), f"{total:,} or more pairs", "iter_pairs")
+        left, right, distances = empty_arrays((total,), np.int64, np.int64, np.float64)
+        for offsets, (ids, search) in zip(all_offsets, self._searches(), strict=True):
+            search.fill(found := Found(offsets, right, distances))
+            self._name_left(ids, found, left)
+        return self._pairs(left, right, distances)
+
+    def stream(self) -> Iterator[Pairs]:
+        for ids, search in self._searches():
+            for queries, found in search.pieces():
+                if len(left := np.empty_like(found.ids)):
+                    self._name_left(ids[queries], found, left)
+                    yield self._pairs(left, found.ids, found.distances)

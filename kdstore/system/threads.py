@@ -1,0 +1,108 @@
+"""Spreads work over threads. They are made per call, so nothing is left over to break a fork."""
+
+import collections
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Call = Callable[[int, int], int]
+
+LONGEST_PIECE = 0.02  # seconds in one kernel call, so that Ctrl-C is heard
+SHORTEST_PIECE = 1e-4
+WORTH_THREADS = 4e-4  # seconds of work left
+
+
+class _Share:
+    """A range that threads take pieces of, each sized by how long its last one took."""
+
+    def __init__(self, total: int, workers: int, grain: int) -> None:
+        self.total, self._workers, self._grain = total, workers, grain
+        self.taken = self.outcome = 0
+        self._lock = threading.Lock()
+
+    def pieces(self, call: Call, size: int) -> Iterator[tuple[int, float]]:
+        """Run pieces while there are any. After each, yield the next one's size and the seconds of work left."""
+        while True:
+            with self._lock:
+                start = self.taken
+                stop = self.taken = min(start + size, self.total)
+            if start == stop:
+                return
+            began = time.perf_counter()
+            result = call(start, stop)
+            rate = (stop - start) / (time.perf_counter() - began + 1e-9)
+            with self._lock:
+                self.outcome |= result
+            left = self.total - self.taken
+            fair = max(left / (2 * self._workers), rate * SHORTEST_PIECE) if self._workers > 1 else left
+            size = (int(min(16 * size, rate * LONGEST_PIECE, fair)) // self._grain + 1) * self._grain
+            yield size, left / rate
+
+    def stop(self) -> None:
+        with self._lock:
+            self.taken = self.total
+
+
+def share_out(make_call: Callable[[], Call], total: int, workers: int, grain: int) -> int:
+    """Run a kernel over `range(total)` in multiples of `grain`, and return the bitwise or of its results.
+
+    Each thread gets its own call from `make_call`. The caller's starts alone, and is joined only if enough
+    work remains. The first piece, which runs on cold caches, isn't trusted to tell unless it was long.
+    """
+    if total <= grain:
+        return make_call()(0, total)
+    share = _Share(total, workers, grain)
+    helpers: list[threading.Thread] = []
+    try:
+        for turn, (size, seconds_left) in enumerate(share.pieces(make_call(), grain)):
+            if not helpers and seconds_left > WORTH_THREADS * (1 if turn else 20) and not _is_alone(workers):
+                for _ in range(min(workers - 1, (total - share.taken) // grain)):
+                    helper = threading.Thread(target=list, args=[share.pieces(make_call(), size)])
+                    helper.start()
+                    helpers.append(helper)
+    finally:
+        share.stop()
+        for helper in helpers:
+            helper.join()
+    return share.outcome
+
+
+def _is_alone(workers: int) -> bool:
+    return workers == 1 or not threading.main_thread().is_alive()  # no pool can start while Python exits
+
+
+def all_at_once(jobs: Sequence[Callable[[], object]], workers: int) -> None:
+    """Run jobs of about equal length, the caller's thread taking its share."""
+    if _is_alone(workers) or len(jobs) == 1:
+        for job in jobs:
+            job()
+        return
+    with ThreadPoolExecutor(workers - 1) as pool:
+        for first in range(0, len(jobs), workers):
+            others = [pool.submit(job) for job in jobs[first + 1 : first + workers]]
+            jobs[first]()
+            for other in others:
+                other.result()
+
+
+def in_order(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
+    """Like `map`, on threads, working at most `workers + 1` items ahead of the consumer."""
+    items = iter(items)
+    head = list(itertools.islice(items, 2))
+    items = itertools.chain(head, items)
+    if _is_alone(workers) or len(head) < 2:
+        yield from map(function, items)
+        return
+    pending: collections.deque[Future[Result]] = collections.deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > workers + 1:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -1,0 +1,1 @@
+"""From rows to a segment: spool, split into buckets, build a subtree for each."""

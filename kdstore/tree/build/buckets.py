@@ -1,0 +1,123 @@
+"""Builds one subtree for each bucket, and then the levels above them.
+
+Nodes are numbered children first. Each bucket's root is held back, so that at the end the roots can lie
+side by side, as the children of one node must.
+"""
+
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from kdstore.kernels.arguments import FANOUT, LEAF_SIZE, LINK_FIELDS, Nodes
+from kdstore.kernels.toolchain.native import bind
+from kdstore.store.groups import Shape
+from kdstore.tree.grouping import Grouping, fixed_dim
+from kdstore.tree.rows import Rows
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+NODE_ARRAYS = ("boxes", "lowest", "links")
+
+
+def nodes_over(count: int) -> int:
+    """Return the number of nodes in a tree whose lowest level has `count`."""
+    return count + nodes_over(-(-count // FANOUT)) if count > 1 else count
+
+
+def _copies(size: int) -> int:
+    """Return the slots that each point takes. A tiny set is spread thin, so that it still has splits."""
+    return min(FANOUT * LEAF_SIZE >> (size - 1).bit_length(), LEAF_SIZE) if size <= LEAF_SIZE else 1
+
+
+class Load(NamedTuple):
+    """Consecutive buckets that are in memory together."""
+
+    first_bucket: int
+    rows: Rows
+    grouping: Grouping
+
+
+class Subtree(NamedTuple):
+    arrays: dict[str, np.ndarray]
+    columns: "pa.Table | None"
+
+
+class TreeBuilder:
+    """Knows where every bucket goes, so buckets can be built on any thread and written in order."""
+
+    def __init__(self, sizes: np.ndarray, dim: int, dtype: str, ids: range) -> None:
+        self._sizes, self._dim, self._dtype, self._ids = sizes.tolist(), dim, np.dtype(dtype).str, ids
+        self._id_dtype = "<u4" if len(ids) <= 2**32 else "<i8"
+        self._leaves = [-(-size * _copies(size) // LEAF_SIZE) for size in self._sizes]
+        self._nodes = [nodes_over(-(-leaves // FANOUT)) for leaves in self._leaves]
+        self._first_leaf = np.cumsum([0, *self._leaves]).tolist()
+        self._first_node = np.cumsum([0, *(nodes - 1 for nodes in self._nodes)]).tolist()
+        self._top = self._new_nodes(nodes_over(len(sizes)), self._first_node[-1])
+        self._scratch = threading.local()
+        self.slots = self._first_leaf[-1] * LEAF_SIZE
+
+    def shapes(self) -> dict[str, Shape]:
+        nodes, leaves, count = self._top.base + len(self._top.links), self._first_leaf[-1], sum(self._sizes)
+        top = {name: getattr(self._top, name) for name in NODE_ARRAYS}
+        return {
+            **{name: Shape(array.dtype.str, (nodes, *array.shape[1:])) for name, array in top.items()},
+            "points": Shape(self._dtype, (leaves, self._dim, LEAF_SIZE)),
+            "ids": Shape(self._id_dtype, (leaves, LEAF_SIZE)),
+            "unused": Shape("<u4", (self.slots - count,)),
+            "by_id": Shape("<u4", (count,)),
+        }
+
+    def _new_nodes(self, count: int, base: int) -> Nodes:
+        boxes = np.empty((count, self._dim, 2, FANOUT))
+        return Nodes(boxes, np.empty((count, FANOUT), np.uint32), np.empty((count, LINK_FIELDS), np.uint32), base)
+
+    def _room(self) -> tuple[np.ndarray, ...]:
+        """Return this thread's working arrays for `construct.build_bucket`."""
+        if not hasattr(self._scratch, "room"):
+            slots, dim = max(self._leaves) * LEAF_SIZE, self._dim
+            # The blocks on the way to any leaf add up to less than five times the first, plus their margins.
+            blocks = np.empty((dim + 1) * (5 * slots + 2048), np.int32)
+            self._scratch.room = (
+                np.empty(dim * slots),
+                np.empty(slots, np.int64),
+                blocks[-blocks.ctypes.data % 64 // 4 :],
+                np.empty(dim * slots),
+                np.empty(slots, np.int32),
+            )
+        return self._scratch.room
+
+    def build(self, load: Load, number: int, row_slots: np.ndarray) -> Subtree:
+        """Build the load's bucket `number`, and note each of its rows' slot in `row_slots`."""
+        bucket = load.first_bucket + number
+        first_leaf, leaves = self._first_leaf[bucket], self._leaves[bucket]
+        points = np.empty((leaves, self._dim, LEAF_SIZE), self._dtype)
+        ids, slot_rows = np.empty(leaves * LEAF_SIZE, self._id_dtype), np.empty(leaves * LEAF_SIZE, np.int64)
+        nodes = self._new_nodes(self._nodes[bucket], self._first_node[bucket])
+        bind(
+            "construct.build_bucket",
+            fixed_dim(self._dim),
+            (load.rows.points, load.rows.kernel_ids(), load.grouping.order, row_slots),
+            (first_leaf, leaves, _copies(self._sizes[bucket]), self._ids.start),
+            self._room(),
+            (points, ids, slot_rows),
+            nodes,
+        )(*load.grouping.starts[number : number + 2].tolist())
+
+        unused = (np.flatnonzero(slot_rows < 0) + first_leaf * LEAF_SIZE).astype(np.uint32)
+        arrays = {"points": points, "ids": ids, "unused": unused}
+        for name in NODE_ARRAYS:
+            arrays[name], getattr(self._top, name)[bucket] = (getattr(nodes, name)[:-1], getattr(nodes, name)[-1])
+        if load.rows.columns is None:
+            return Subtree(arrays, None)
+        from kdstore.store.columns import in_slot_order
+
+        return Subtree(arrays, in_slot_order(load.rows.columns, slot_rows))
+
+    def top_pieces(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield the buckets' roots and the levels above them, once every bucket is built."""
+        if len(self._sizes) > 1:
+            bind("construct.grow_levels", self._dim, self._top)(0, len(self._sizes))
+        return ((name, getattr(self._top, name)) for name in NODE_ARRAYS)

@@ -1,0 +1,1 @@
+"""Runs the search kernels over segments: in order, in batches and on threads."""

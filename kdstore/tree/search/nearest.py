@@ -1,0 +1,117 @@
+"""Runs the nearest-neighbour kernel: over a batch, over the stored points, or for one point at a time."""
+
+import ctypes
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from kdstore.kernels.arguments import LEAF_SIZE, MAX_SQUAD, MISSING, Batch, Fixed, Metric, Pools, Wanted
+from kdstore.kernels.toolchain.native import bind
+from kdstore.system.threads import Call, share_out
+from kdstore.tree.grouping import NO_ORDER, spatial_order
+from kdstore.tree.search.arrays import empty_arrays
+from kdstore.tree.search.scope import Scope
+from kdstore.tree.segment import Segment
+
+NO_ROWS = np.empty(0, np.int64)
+WAVE = 1 << 21  # queries put in order at a time
+PROBE_QUERIES = 64
+_ZERO, _ONE = ctypes.c_int64(0), ctypes.c_int64(1)  # converted once
+SWEEP_DIM = 10  # from here up, queries that prune badly share a sweep over the leaves
+
+
+def wanted_for(dim: int, k: int, max_distance: float, eps: float) -> Wanted:
+    lanes = next((width for width in (1, 8, 16) if k <= width), 0)
+    return Wanted(k, Fixed(lanes), max_distance, 1 / (1 + eps), 32 + k if dim >= SWEEP_DIM else Fixed(0))
+
+
+def _bind(scope: Scope, metric: Metric, wanted: Wanted, batch: Batch) -> Call:
+    # A pool isn't sized by the number of points, even if k is larger: a damaged tree can yield more than it has.
+    capacity = int(wanted.lanes) or 2 * wanted.k + 3 * LEAF_SIZE
+    squad = max(min(MAX_SQUAD, (1 << 15) // capacity), 1)
+    size = (squad + 1) * capacity + LEAF_SIZE
+    pools = Pools(np.empty(size), np.empty(size, np.int64), squad, capacity)
+    return bind("nearest.search", metric, wanted, scope.forest, len(scope.trees), batch, pools)
+
+
+def _run(scope: Scope, metric: Metric, wanted: Wanted, batch: Batch, count: int, workers: int) -> None:
+    grain = 1 if wanted.k > 1 << 14 else 32
+    if share_out(lambda: _bind(scope, metric, wanted, batch), count, workers, grain):
+        raise scope.damaged()
+
+
+def blank_results(scope: Scope, count: int, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return (distances, ids) for a search to fill. If there is nothing to find, they are complete."""
+    if scope.points:
+        distances, ids = empty_arrays((count, k), np.float64, np.int64)
+        return distances, ids
+    return np.full((count, k), np.inf), np.full((count, k), MISSING)
+
+
+def search(
+    scope: Scope, metric: Metric, wanted: Wanted, queries: np.ndarray, workers: int
+) -> tuple[np.ndarray, np.ndarray]:
+    distances, ids = blank_results(scope, len(queries), wanted.k)
+    scope.expect(len(queries), ids.size)
+    for start in range(0, len(queries) if scope.points else 0, WAVE):
+        wave = slice(start, start + WAVE)
+        order = spatial_order(queries[wave], workers) if scope.gains_from_order(len(queries[wave])) else NO_ORDER
+        batch = Batch(queries[wave], order, NO_ROWS, Fixed(-1), distances[wave], ids[wave])
+        _run(scope, metric, wanted, batch, len(batch.queries), workers)
+    return distances, ids
+
+
+def search_own(
+    scope: Scope,
+    metric: Metric,
+    wanted: Wanted,
+    segment: Segment,
+    slab: slice,
+    rows: np.ndarray,
+    results: tuple[np.ndarray, np.ndarray],
+    workers: int,
+) -> None:
+    """Find the neighbours of a slab of stored points, leaf by leaf. Slot `i` fills row `rows[i]`, unless -1."""
+    if not scope.points:
+        return
+    own = scope.segments.index(segment)
+    scope = scope.only([own, *(other for other in range(len(scope.trees)) if other != own)])
+    points, order = segment.points_at(np.arange(slab.start, slab.stop), workers), _whole_leaves(rows >= 0)
+    batch = Batch(points, order, rows, slab.start // LEAF_SIZE, *results)
+    scope.expect(scope.points, 0)
+    _run(scope, metric, wanted, batch, len(order), workers)
+
+
+def _whole_leaves(is_live: np.ndarray) -> np.ndarray:
+    """Return the live slots, with some repeated in place of the others, so that each squad is exactly a leaf."""
+    order, others = np.arange(len(is_live), dtype=np.uint32), np.flatnonzero(~is_live)
+    by_leaf = is_live.reshape(-1, LEAF_SIZE)
+    order[others] = others - others % LEAF_SIZE + by_leaf.argmax(axis=1)[others // LEAF_SIZE]
+    return order if is_live[order[others]].all() else order[is_live[order]]
+
+
+def own_slabs(segment: Segment, k: int) -> Iterator[slice]:
+    """Cut a segment into slabs whose neighbours take a bounded amount of memory."""
+    return segment.slabs((16 << 20) / (1 + k / 4))
+
+
+class Probe:
+    """A search for a few points, with everything but the points prepared. For one thread at a time."""
+
+    def __init__(self, scope: Scope, metric: Metric, wanted: Wanted) -> None:
+        self._queries = np.empty((PROBE_QUERIES, metric.dim))
+        self._distances, self._ids = blank_results(scope, PROBE_QUERIES, wanted.k)
+        self._first = self._queries[0], self._distances[0], self._ids[0]
+        batch = Batch(self._queries, NO_ORDER, NO_ROWS, Fixed(-1), self._distances, self._ids, unchecked=1)
+        self._call: Any = _bind(scope, metric, wanted, batch)
+
+    def search(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return (distances, ids), or None if anything is unusual and needs the general search."""
+        if points.ndim == 1:
+            query, distances, ids = self._first
+            query[...] = points
+            return None if self._call(_ZERO, _ONE) else (distances.copy(), ids.copy())
+        count = len(points)
+        self._queries[:count] = points
+        return None if self._call(0, count) else (self._distances[:count].copy(), self._ids[:count].copy())

@@ -1,0 +1,43 @@
+"""The trees that one search covers."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from kdstore.errors import CorruptIndexError
+from kdstore.kernels.arguments import LEAF_SIZE, Tree
+from kdstore.kernels.toolchain.native import Structs
+
+if TYPE_CHECKING:
+    from kdstore.tree.segment import Segment
+
+# A scattered read costs about as much as this many leaves read in sequence.
+LEAVES_PER_SEEK = 256
+
+
+class Scope:
+    """Segments, each with its tree as this search sees it, and how many points those let through."""
+
+    def __init__(self, segments: Sequence["Segment"], trees: Sequence[Tree], points: int) -> None:
+        self.segments, self.trees, self.points = segments, trees, points
+        self.tiny = any(segment.tiny for segment in segments)
+        self.forest = Structs(trees) if trees else None
+
+    @classmethod
+    def live(cls, segments: Sequence["Segment"]) -> "Scope":
+        return cls(segments, [segment.live_tree for segment in segments], sum(segment.live for segment in segments))
+
+    def only(self, numbers: Sequence[int]) -> "Scope":
+        return Scope([self.segments[n] for n in numbers], [self.trees[n] for n in numbers], self.points)
+
+    def expect(self, queries: int, hits: int) -> None:
+        """Have the system read ahead only if the search will touch much of a segment."""
+        for segment in self.segments:
+            segment.group.expect(bulk=queries + hits // LEAF_SIZE > max(segment.leaves // LEAVES_PER_SEEK, 1))
+
+    def gains_from_order(self, queries: int) -> bool:
+        """Return whether sorting this many queries by place would save more than it costs."""
+        return queries >= 4096 and self.points >= 1 << 15
+
+    def damaged(self) -> CorruptIndexError:
+        path = self.segments[0].group.path
+        return CorruptIndexError(f"{path} is damaged: a search met a broken node; verify tells where")

@@ -1,0 +1,176 @@
+import json
+import struct
+
+import h5py
+import laspy
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from source_checks import load, saved
+
+from kdstore.errors import InputError
+from kdstore.io import Layout, read
+
+POINTS = [[0.5, 1, 2], [3, 4, 5.25], [6, 7, 8]]
+RECORDS = np.array(
+    [(*point, 250 + i) for i, point in enumerate(POINTS)], [("x", "f4"), ("y", "f4"), ("z", "f8"), ("red", "u1")]
+)
+CLOUD = (("flat", 3, ("x", "y", "z")), POINTS, {"red": [250, 251, 252]}, {"red": "uint8"})
+
+
+def test_npy_files_come_in_pieces(tmp_path):
+    np.save(tmp_path / "plain.npy", POINTS)
+    np.save(tmp_path / "records.npy", RECORDS)
+    assert [chunk.points.tolist() for chunk in read(tmp_path / "plain.npy", chunk_bytes=48)] == [POINTS[:2], POINTS[2:]]
+    assert load(tmp_path / "plain.npy", coords="lat=c1,lon=c0").points[0] == [1, 0.5]
+    assert load(tmp_path / "records.npy") == CLOUD
+
+
+def test_pickles_are_refused(tmp_path):
+    np.save(tmp_path / "objects.npy", np.array([[1, 2]], object))
+    with pytest.raises(InputError, match="objects.npy.*pickle"):
+        read(tmp_path / "objects.npy")
+
+
+def test_hdf5_datasets_are_found_or_named(tmp_path):
+    path = tmp_path / "scan.H5"
+    with h5py.File(path, "w") as file:
+        file["a/points"], file["weights"] = POINTS, [1, 2, 3]
+        assert len(list(read(file["a/points"], chunk_bytes=24))) == 3
+    assert load(path).points == POINTS
+    with h5py.File(path, "a") as file:
+        file["records"] = RECORDS
+    assert load(f"{path}:/records") == CLOUD
+    for ambiguous in path, f"{path}:/typo":
+        with pytest.raises(InputError, match="'/a/points', '/records'"):
+            read(ambiguous)
+
+
+def parquet(folder, geometry, **facts):
+    table = pa.table({"red": RECORDS["red"][: len(geometry)], "geometry": geometry})
+    geo = {"primary_column": "geometry", "columns": {"geometry": facts}}
+    pq.write_table(table.replace_schema_metadata({"geo": json.dumps(geo)}), folder / "points.parquet")
+    return folder / "points.parquet"
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        [
+            struct.pack("<BI3d", 1, 1001, *POINTS[0]),
+            struct.pack(">BI4d", 0, 3001, *POINTS[1], 99),
+            struct.pack("<BII3d", 1, 0xA0000001, 2154, *POINTS[2]),
+        ],
+        [dict(zip("xyz", point, strict=True)) for point in POINTS],
+        POINTS,
+        pa.array(POINTS, pa.list_(pa.float32(), 3)),
+    ],
+)
+@pytest.mark.parametrize("chunk_bytes", [1, 1 << 20])
+def test_parquet_points_in_every_encoding(tmp_path, geometry, chunk_bytes):
+    assert load(parquet(tmp_path, geometry, crs={"type": "ProjectedCRS"}), chunk_bytes=chunk_bytes) == CLOUD
+
+
+def test_geoparquet_is_in_longitude_and_latitude_by_default(tmp_path):
+    path = parquet(tmp_path, [struct.pack("<BI2d", 1, 1, 120, 45)])
+    assert load(path)[:2] == (("earth", 2, ("lat", "lon")), [[45, 120]])
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (None, "null"),
+        (struct.pack("<BI2d", 1, 1, np.nan, np.nan), "empty"),
+        (struct.pack("<BII", 1, 2, 0), "WKB point"),
+    ],
+)
+def test_the_first_bad_geometry_is_named(tmp_path, bad, message):
+    with pytest.raises(InputError, match=f"points.parquet: row 1 .*{message}"):
+        load(parquet(tmp_path, [struct.pack("<BI2d", 1, 1, 1, 2), bad, None]))
+
+
+def test_plain_parquet_and_list_columns(tmp_path):
+    path = tmp_path / "table.parquet"
+    table = pa.table({name: RECORDS[name] for name in RECORDS.dtype.names})
+    pq.write_table(table, path)
+    assert load(path, chunk_bytes=1) == CLOUD
+    pq.write_table(table[:0], path)
+    assert load(path)[1:] == ([], {"red": []}, {"red": "uint8"})
+    pq.write_table(pa.table({"features": [[1, 2, 3, 4]]}), path)
+    built = load(path, coords=["features"])
+    assert built.points == load(path, like=built.layout).points == [[1, 2, 3, 4]]
+
+
+def las(path, wkt=None, scale=0.25):
+    data = laspy.create(point_format=6, file_version="1.4")
+    data.header.scales = [scale, scale, 0.25]
+    data.add_extra_dim(laspy.ExtraBytesParams("normal", "3f4"))
+    if wkt:
+        data.header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(wkt))
+    data.x, data.y, data.z = np.transpose(POINTS)
+    data.classification, data.return_number, data.normal = [2, 6, 2], [1, 2, 3], np.array(POINTS)
+    data.write(path)
+    return path
+
+
+@pytest.mark.parametrize("name", ["scan.LAS", "scan.laz"])
+def test_las_fields_are_columns(tmp_path, name):
+    path = las(tmp_path / name, 'PROJCS["a",GEOGCS["b"]]')
+    loaded = load(path, chunk_bytes=150)
+    assert loaded.points == load(path, keep=()).points == POINTS
+    expected = {"classification": [2, 6, 2], "return_number": [1, 2, 3], "normal_2": [2, 5.25, 8]}
+    assert {name: loaded.columns[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("options", [{"wkt": 'GEOGCS["WGS 84"]'}, {"scale": 2.0**-23}])
+def test_las_in_degrees_is_flat_only_on_request(tmp_path, options):
+    path = las(tmp_path / "scan.las", **options)
+    loaded = load(path)
+    assert (loaded.layout.space, loaded.points[0], loaded.columns["z"][0]) == ("earth", [1, 0.5], 2)
+    assert load(path, like=Layout("earth", 2, ("lat", "lon"))).points == loaded.points
+    assert load(path, space="flat").points == load([path, path], space="flat").points[3:] == POINTS
+    for by_default in {"coords": "x,y,z"}, {"like": Layout(*CLOUD[0])}:
+        with pytest.raises(InputError, match="degrees"):
+            read(path, **by_default)
+
+
+def test_las_cut_between_records_is_refused(tmp_path):
+    whole = las(tmp_path / "scan.las").read_bytes()
+    with pytest.raises(InputError, match="promises 3 points, but the file has 2"):
+        read(saved(tmp_path, whole[:-42], "cut.las"))
+
+
+def ply(form, faces=True):
+    header = f"ply\nformat {form} 1.0\nelement camera 1\nproperty uchar lens\nelement vertex 3\n"
+    header += "property float x\nproperty float32 y\nproperty double z\nproperty uchar red\n"
+    header += "element face 1\nproperty list uchar int vertex_indices\n" * faces + "end_header\n"
+    if form == "ascii":
+        return (header + "10\n0.5 1 2 250 \n\n3 4 5.25 251\n6 7  8 252\n" + "3 0 1 2\n" * faces).encode()
+    records = RECORDS.astype(RECORDS.dtype.newbyteorder(">" if "big" in form else "<"))
+    return header.encode() + b"\n" + records.tobytes() + bytes(13 * faces)
+
+
+@pytest.mark.parametrize("form", ["ascii", "binary_little_endian", "binary_big_endian"])
+def test_ply_vertices_are_read_and_counted(tmp_path, form):
+    assert load(saved(tmp_path, ply(form), "mesh.ply"), chunk_bytes=1) == CLOUD
+    with pytest.raises(InputError, match="promises 4 vertices.*after 3"):
+        load(saved(tmp_path, ply(form, faces=False).replace(b"vertex 3", b"vertex 4"), "cut.ply"))
+
+
+def test_ascii_ply_errors_name_the_line(tmp_path):
+    with pytest.raises(InputError, match="mesh.ply, line 16 has '999' in column 'red'"):
+        load(saved(tmp_path, ply("ascii").replace(b"251", b"999"), "mesh.ply"))
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.h5", "a.parquet", "a.las", "a.laz", "a.ply"])
+def test_damaged_files_are_refused_by_name(tmp_path, name):
+    np.save(tmp_path / "a.npy", POINTS)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["points"] = POINTS
+    parquet(tmp_path, POINTS).rename(tmp_path / "a.parquet")
+    las(tmp_path / "a.las"), las(tmp_path / "a.laz"), saved(tmp_path, ply("binary_big_endian"), "a.ply")
+    whole = (tmp_path / name).read_bytes()
+    for damaged in b"", b"not what it seems", whole[:20], whole[: len(whole) // 2], whole[:-30]:
+        with pytest.raises(InputError, match=name):
+            load(saved(tmp_path, damaged, name))
