@@ -18,6 +18,7 @@ from kdstore.changes.writer import Writer
 from kdstore.common import options
 from kdstore.errors import (
     IndexExistsError,
+    IndexLockedError,
     IndexStateError,
     InputError,
     MissingFileError,
@@ -28,7 +29,7 @@ from kdstore.query import inspection
 from kdstore.query.calls import Searches, Where
 from kdstore.results import Records
 from kdstore.space import new_schema
-from kdstore.store.snapshot import Snapshot
+from kdstore.store.groups import Snapshot
 from kdstore.store.stores import FileStore, MemoryStore, Store
 from kdstore.tree.build.budget import Budget, Progress
 from kdstore.tree.build.spool import Spool
@@ -205,8 +206,7 @@ class Index(Searches):
         view = self._view
         if "bounds" not in view.cache:
             view.cache["bounds"] = inspection.bounds(view)
-        corners = view.cache["bounds"].copy()
-        return corners.view([(axis, float) for axis in view.space.axes])[:, 0] if view.space.is_sphere else corners
+        return view.space.presented(view.cache["bounds"].copy())
 
     def info(self) -> dict[str, Any]:
         """Describe the index and its file, in plain values."""
@@ -232,7 +232,9 @@ class Index(Searches):
         """Write this commit to a new file, as an index of its own with the same ids."""
         snapshot, store = self._view.snapshot, _new_file(path, overwrite)
         drafts = [group.copy() for group in snapshot.groups.values()]
-        store.create(snapshot.state._replace(uuid=uuid.uuid4().hex), drafts, overwrite, self._timeout)
+        store.create(
+            snapshot.state._replace(uuid=uuid.uuid4().hex), drafts, overwrite, self._timeout, self._store.access
+        )
 
     def refresh(self) -> None:
         """Move to the newest commit."""
@@ -303,7 +305,7 @@ class Index(Searches):
         with self._own_turn() as writer:
             if writer.transaction:
                 raise IndexStateError("rebalance can't be part of a transaction; call it afterwards")
-            with self._locked() as view:
+            with self._locked(self._view, self._timeout) as view:
                 self._adopt(view, merging.merge(self._store, view, 0, _with_progress(self._budget, progress)))
 
     def _own_turn(self) -> contextlib.AbstractContextManager[Writer]:
@@ -314,10 +316,9 @@ class Index(Searches):
         return self._writer.turn(self._timeout)
 
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[View]:
-        """Hold the writer lock, and move to the newest commit."""
-        view = self._view
-        with self._store.writing(view.snapshot, self._timeout) as newest:
+    def _locked(self, view: View, timeout: float) -> Iterator[View]:
+        """Hold the writer lock, and move on from `view` to the newest commit."""
+        with self._store.writing(view.snapshot, timeout) as newest:
             yield self._adopt(view, newest)
 
     @contextlib.contextmanager
@@ -332,29 +333,35 @@ class Index(Searches):
                     raise
                 return
             budget = _with_progress(self._budget, progress)
-            with self._locked() as before:
-                with Spool(budget) as spool:
-                    try:
-                        writer.transaction = transaction = Transaction(before, spool)
-                        yield transaction, False
-                    finally:
-                        writer.transaction = None
-                    for cause, applies in [
-                        ("a call in it failed", transaction.failed),
-                        ("the index was closed", self._current is None),
-                        ("it belongs to the process that this one was forked from", writer.is_inherited),
-                    ]:
-                        if applies:
-                            raise IndexStateError(f"the transaction was not committed, because {cause}")
-                    view = self._adopt(before, transaction.commit(self._store, self._auto_rebalance))
-                if self._auto_rebalance and view is not before:
-                    self._tidy(view, budget)
+            with self._locked(self._view, self._timeout) as before, Spool(budget) as spool:
+                try:
+                    writer.transaction = transaction = Transaction(before, spool)
+                    yield transaction, False
+                finally:
+                    writer.transaction = None
+                for cause, applies in [
+                    ("a call in it failed", transaction.failed),
+                    ("the index was closed", self._current is None),
+                    ("it belongs to the process that this one was forked from", writer.is_inherited),
+                ]:
+                    if applies:
+                        raise IndexStateError(f"the transaction was not committed, because {cause}")
+                view = self._adopt(before, transaction.commit(self._store, self._auto_rebalance))
+            if self._auto_rebalance and view is not before:
+                self._tidy(view, budget)
+
+    def _segments_to_keep(self, view: View) -> int | None:
+        return policy.segments_to_keep(view.snapshot, view.segments, self._store.can_reclaim)
 
     def _tidy(self, view: View, budget: Budget) -> None:
         """Merge if it is due. Whatever happens, the caller must not think that the commit failed."""
         try:
-            if (kept := policy.segments_to_keep(view.snapshot, view.segments)) is not None:
-                self._adopt(view, merging.merge(self._store, view, kept, budget))
+            if self._segments_to_keep(view) is None:
+                return
+            # The commit may have put a new file in place, so the lock is taken anew. Whoever has it will tidy.
+            with contextlib.suppress(IndexLockedError), self._locked(view, timeout=0) as view:
+                if (kept := self._segments_to_keep(view)) is not None:
+                    self._adopt(view, merging.merge(self._store, view, kept, budget))
         except Exception as error:
             message = f"the change is committed, but the automatic rebalance after it failed: {error}"
             warnings.warn(message, RebalanceWarning, stacklevel=5)

@@ -8,11 +8,13 @@ import numpy as np
 
 from kdstore.errors import IndexStateError, import_extra
 from kdstore.kernels.arguments import MISSING
-from kdstore.system.limits import usable_cores
+from kdstore.system.limits import require_room, usable_cores
 from kdstore.view import Held, View
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+_SMALLER = "fewer columns, or the query's iter_ form"
 
 
 class _Result:
@@ -85,16 +87,9 @@ class Records(_Result):
     @property
     def points(self) -> np.ndarray:
         """The coordinates, NaN for a missing neighbour. On earth and sky, a structured array of degrees."""
-        space = self._snapshot.space
-        if space.is_sphere:
-            degrees = np.empty(self.ids.shape, [(axis, float) for axis in space.axes])
-            for axis in space.axes:
-                degrees[axis] = np.ma.filled(self[axis], np.nan)
-            return degrees
-        points = np.full((self.ids.size, space.dim), np.nan)
-        for segment, positions, slots in self._held:
-            points[positions] = segment.points_at(slots)
-        return points.reshape(*self.ids.shape, space.dim)
+        view = self._snapshot
+        require_room(2 * 8 * view.space.dim * self.ids.size, f"{self.ids.size:,} points", _SMALLER)
+        return view.space.presented(view.points(self._held, self.ids.size).reshape(*self.ids.shape, view.space.dim))
 
     def _leading_columns(self) -> dict[str, np.ndarray]:
         return {"id": self.ids.reshape(-1)}

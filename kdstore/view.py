@@ -9,10 +9,11 @@ import numpy as np
 
 from kdstore import io
 from kdstore.common.messages import listing, show
+from kdstore.common.names import find
 from kdstore.errors import UnknownKeyError
 from kdstore.io.layout import axis_of
-from kdstore.space import Space
-from kdstore.store.snapshot import Snapshot
+from kdstore.space import Space, space_of
+from kdstore.store.groups import Snapshot
 from kdstore.tree.search.nearest import PROBE_QUERIES, Probe
 from kdstore.tree.search.scope import Scope
 from kdstore.tree.segment import Segment, segments_of
@@ -34,10 +35,10 @@ class Held(NamedTuple):
 class View:
     def __init__(self, snapshot: Snapshot, previous: "View | None" = None) -> None:
         self.snapshot, self.state, self.schema = snapshot, snapshot.state, snapshot.state.schema
-        self.space: Space = previous.space if previous else Space(self.schema)
+        self.space: Space = previous.space if previous else space_of(self.schema)
         self.segments: list[Segment] = segments_of(snapshot.groups, previous.segments if previous else ())
         self.live = sum(segment.live for segment in self.segments)
-        self.columns = list(self.schema.columns)[2 if self.space.is_sphere else 0 :]
+        self.columns = [name for name in self.schema.columns if name not in self.space.coordinate_columns]
         self.cache: dict[Any, Any] = {}  # for what other modules derive from this commit
         self.probes: dict[Any, list[Probe]] = {}  # idle one-point searches, by their arguments
 
@@ -45,7 +46,7 @@ class View:
     def probe_shapes(self) -> set[tuple[int, ...]]:
         """The shapes of query that a `Probe` takes: few enough points that threads and Ctrl-C don't matter."""
         space = self.space
-        if not self.live or space.is_sphere or len(space.period):
+        if not self.live or not space.takes_points_as_given:
             return set()
         most = PROBE_QUERIES if space.dim <= 4 else 1
         return {(space.dim,), *((count, space.dim) for count in range(1, most + 1))}
@@ -67,7 +68,10 @@ class View:
         return io.read(points, coords=coords, keep=(), like=self.space.layout, notify=notify, chunk_bytes=8 << 20)
 
     def resolve(self, name: Any) -> str:
-        """Return the column or coordinate that `name` means. "lat" also means a coordinate "Latitude"."""
+        """Return the column or coordinate that `name` means. Case and spacing matter only if they must.
+
+        "lat" also means a coordinate "Latitude".
+        """
         names = [*self.space.axes, *self.columns]
         if isinstance(name, str):
             if name in names:
@@ -75,6 +79,8 @@ class View:
             for axis in self.space.axes:
                 if axis_of(axis) == axis_of(name):
                     return axis
+            if (found := find(name, names)) is not None:
+                return found
         raise UnknownKeyError(f"there is no column {show(name)}; the index has {listing(names)}")
 
     def type_of(self, name: str) -> "pa.DataType":
@@ -111,6 +117,21 @@ class View:
             rows[positions] = np.arange(done, done + len(slots))
             done += len(slots)
         return pa.concat_arrays(parts).take(from_numpy(rows, rows < 0))
+
+    def coordinates(self, segment: Segment, slots: np.ndarray) -> np.ndarray:
+        """Return the points in some slots of a segment, as the user gave them."""
+        if not self.space.coordinate_columns:
+            return segment.points_at(slots)
+        from kdstore.common.arrow import raw_values
+
+        return np.column_stack([raw_values(self.values(segment, name, slots)) for name in self.space.axes])
+
+    def points(self, held: list[Held], count: int) -> np.ndarray:
+        """Return the user's coordinates for `count` located ids: NaN for those that weren't found."""
+        points = np.full((count, self.space.dim), np.nan)
+        for segment, positions, slots in held:
+            points[positions] = self.coordinates(segment, slots)
+        return points
 
     def live_slabs(self, nbytes: float) -> Iterator[tuple[Segment, np.ndarray]]:
         """Yield every live slot in leaf order, about `nbytes` of rows at a time."""

@@ -46,7 +46,7 @@ def test_every_part_of_a_result_is_described():
 
 
 def test_every_unit_is_listed():
-    assert [unit for units in space._UNITS.values() for unit in units if unit and f"`{unit}`" not in PAGE] == []
+    assert [unit for unit in space.Earth.units | space.Sky.units if unit and f"`{unit}`" not in PAGE] == []
 
 
 @pytest.mark.parametrize(

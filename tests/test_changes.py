@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import pyarrow as pa
 import pytest
+from samples import on_earth
 from storage_checks import (
     assert_exact,
     beside,
@@ -18,7 +19,6 @@ from storage_checks import (
     expected,
     finish,
     labelled,
-    on_earth,
     plain_contents,
     start,
     stored,

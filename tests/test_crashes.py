@@ -57,6 +57,16 @@ CHANGES = {
 }
 
 
+@pytest.fixture(scope="module", autouse=True)
+def compiled(tmp_path_factory):
+    """Make every change once. The cache of kernels is written through the seam too, and would count as steps."""
+    for change in CHANGES.values():
+        path = tmp_path_factory.mktemp("compiled") / "index.h5"
+        if change.before:
+            prepare(path)
+        change.run(path)
+
+
 @pytest.fixture(params=CHANGES)
 def change(request, path):
     if CHANGES[request.param].before:

@@ -69,7 +69,7 @@ def copy(tmp_path):
 
 @pytest.mark.parametrize(("name", "features"), [("generic", ""), ("haswell", HASWELL)], ids=["generic", "haswell"])
 def test_other_processors_get_exact_answers_and_a_second_process_needs_no_numba(tmp_path, name, features):
-    if features and not set(features.split(",")) <= set(native.cpu().features.split(",")):
+    if features and not set(features.split(",")) <= set(native.target().features.split(",")):
         pytest.skip("this processor can't run AVX2 code")
     processor = {"NUMBA_CPU_NAME": name} | ({"NUMBA_CPU_FEATURES": features} if features else {})
 

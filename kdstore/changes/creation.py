@@ -6,9 +6,9 @@ from typing import Any
 from kdstore import io
 from kdstore.changes.intake import Intake
 from kdstore.io import Chunk, Source
-from kdstore.space import Space
+from kdstore.space import space_of
+from kdstore.store.groups import Snapshot
 from kdstore.store.manifest import Schema, State
-from kdstore.store.snapshot import Snapshot
 from kdstore.store.stores import Store
 from kdstore.tree.build.budget import Budget
 from kdstore.tree.build.pipeline import draft_segment
@@ -38,7 +38,7 @@ def create(
         return rows._replace(columns=io.conform(rows.columns, stored, lambda row: f"row {rows.ids[row]}"))
 
     with Spool(budget) as spool:
-        intake = Intake(Space(schema), spool, next_id=0, live=0)
+        intake = Intake(space_of(schema), spool, next_id=0, live=0)
         intake.read(source, watch, budget.progress)
         stored = survey.schema() if survey else []
         columns = {field.name: io.type_name(field.type) for field in stored}

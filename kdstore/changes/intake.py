@@ -1,7 +1,6 @@
 """The way in for new rows, for builds and appends alike."""
 
 from collections.abc import Callable
-from typing import Any
 
 from kdstore.io import Chunk, Source
 from kdstore.space import Space
@@ -9,20 +8,6 @@ from kdstore.tree.build.budget import Progress
 from kdstore.tree.build.pipeline import check_capacity
 from kdstore.tree.build.spool import Spool
 from kdstore.tree.rows import Rows, cut
-
-
-def _with_degrees(space: Space, chunk: Chunk) -> Any:
-    """Return a chunk's columns as they are stored: on the sphere, led by the original degrees."""
-    if not space.is_sphere:
-        return chunk.columns
-    import pyarrow as pa
-
-    from kdstore.common.arrow import from_numpy
-
-    degrees = [from_numpy(values) for values in chunk.points.T]
-    if chunk.columns is None:
-        return pa.Table.from_arrays(degrees, names=space.axes)
-    return chunk.columns.add_column(0, space.axes[0], degrees[0]).add_column(1, space.axes[1], degrees[1])
 
 
 class Intake:
@@ -43,7 +28,7 @@ class Intake:
                 points, tiny = self._space.place(piece, budget.workers, storing=True)
                 ids = range(self.next_id, self.next_id + len(points))
                 check_capacity(self._live + self.spool.size + len(ids))
-                self.spool.add(finish(Rows(points, ids, _with_degrees(self._space, piece)), piece))
+                self.spool.add(finish(Rows(points, ids, self._space.stored_columns(piece)), piece))
                 self.next_id, self.tiny = ids.stop, self.tiny or tiny
                 progress(Progress("reading", self.next_id - first, source.rows))
         return range(first, self.next_id)

@@ -1,8 +1,8 @@
 """Merges segments. A rebalance is a merge of them all."""
 
 from kdstore.changes.intake import Intake
+from kdstore.store.groups import Snapshot
 from kdstore.store.manifest import State
-from kdstore.store.snapshot import Snapshot
 from kdstore.store.stores import Store
 from kdstore.tree.build.budget import Budget, Progress
 from kdstore.tree.build.pipeline import draft_segment

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kdstore.store.snapshot import Snapshot, dead_bytes
+from kdstore.store.groups import Snapshot, dead_bytes
 from kdstore.tree.segment import Segment
 
 # Each segment is kept this many times larger than the next. More makes queries faster and appends slower.
@@ -28,7 +28,7 @@ def runs_to_keep(segment: Segment, newly_deleted: int) -> int:
     return _first_to_merge([*sizes, newly_deleted], RUN_RATIO, SMALL_RUN)
 
 
-def segments_to_keep(snapshot: Snapshot, segments: list[Segment], incoming: int = 0) -> int | None:
+def segments_to_keep(snapshot: Snapshot, segments: list[Segment], can_reclaim: bool, incoming: int = 0) -> int | None:
     """Return how many segments stay as they are while the rest merge, or None if nothing is due.
 
     `incoming` rows are about to be added, and join the merge. A result of 0 calls for a new file.
@@ -42,6 +42,8 @@ def segments_to_keep(snapshot: Snapshot, segments: list[Segment], incoming: int 
     ]
     kept = _first_to_merge([*sizes[: min(due)], sum(sizes[min(due) :])], SEGMENT_RATIO) if due else len(segments)
     dying = sum(segment.group.nbytes for segment in segments[kept:])
-    if dead_bytes(snapshot) + dying > max(sum(segment.group.nbytes for segment in segments), DEAD_FLOOR):
+    if can_reclaim and dead_bytes(snapshot) + dying > max(
+        sum(segment.group.nbytes for segment in segments), DEAD_FLOOR
+    ):
         return 0
     return kept if due else None

@@ -13,9 +13,8 @@ from kdstore.changes.intake import Intake
 from kdstore.errors import CorruptIndexError, UnknownKeyError
 from kdstore.filter.selection import Selection
 from kdstore.io import Chunk, Source
-from kdstore.store.groups import Draft, Shape
+from kdstore.store.groups import Draft, Shape, Snapshot
 from kdstore.store.manifest import State
-from kdstore.store.snapshot import Snapshot
 from kdstore.store.stores import Store
 from kdstore.tree.build.budget import Progress
 from kdstore.tree.build.pipeline import draft_segment
@@ -95,7 +94,7 @@ class Transaction:
         state = view.state._replace(
             commit=view.state.commit + 1, revision=uuid.uuid4().hex, next_id=self.intake.next_id
         )
-        if may_merge and (kept_segments := self._cheap_merge()) is not None:
+        if may_merge and (kept_segments := self._cheap_merge(store)) is not None:
             # If this fails, a plain commit may yet succeed, and the merge gets its own try afterwards.
             with contextlib.suppress(OSError, MemoryError, CorruptIndexError):
                 return merging.merge(store, view, kept_segments, spool.budget, state, self.intake)
@@ -117,12 +116,12 @@ class Transaction:
             drafts.append(draft_segment(state.segment_name, spool, view.schema.dtype, self.intake.tiny))
         return store.commit(view.snapshot, state, [group.name for group in keep], drafts)
 
-    def _cheap_merge(self) -> int | None:
+    def _cheap_merge(self, store: Store) -> int | None:
         """Return the segments to keep, if a merge that these appends call for can share their commit."""
         view, spool = self.view, self.intake.spool
         if self._deleted or len(self._withdrawn):
             return None
-        kept = policy.segments_to_keep(view.snapshot, view.segments, spool.size)
+        kept = policy.segments_to_keep(view.snapshot, view.segments, store.can_reclaim, spool.size)
         if kept is None or (kept == 0 and not view.segments):
             return None
         nbytes = spool.nbytes + sum(segment.group.nbytes for segment in view.segments[kept:])

@@ -4,15 +4,15 @@ import os
 import re
 import signal
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import click
 
 from kdstore.cli.console import warn
 from kdstore.errors import KDStoreError, ResultTooLargeError
+from kdstore.system import signals
 
 _OPTIONS = {"p": "--norm", "k": "-k"} | {
     name: f"--{name.replace('_', '-')}"
@@ -24,7 +24,7 @@ _OPTIONS = {"p": "--norm", "k": "-k"} | {
 def failures_reported() -> Iterator[None]:
     """Turn every failure that isn't a bug into an exit."""
     try:
-        with _stopping_on_signals():
+        with signals.unwinding(signals.STOPS):
             yield
     except click.exceptions.NoArgsIsHelpError:
         raise
@@ -63,28 +63,3 @@ def _drop_output() -> None:
     """Discard what is still buffered. Python would flush it at exit, and fail or block again."""
     with suppress(OSError, AttributeError), open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), sys.stdout.fileno())
-
-
-@contextmanager
-def _stopping_on_signals() -> Iterator[None]:
-    """Unwind on SIGTERM as on Ctrl-C, so that half-written files are removed, and let neither get lost."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    usual_hook = sys.unraisablehook
-
-    def repeat_signal(lost: Any) -> None:
-        # Python drops an exception raised in a finaliser or in a callback from C, and the compiler has many.
-        number = {KeyboardInterrupt: signal.SIGINT, SystemExit: signal.SIGTERM}.get(lost.exc_type)
-        if number is None:
-            usual_hook(lost)
-        else:
-            threading.Timer(0.01, os.kill, [os.getpid(), number]).start()
-
-    usual_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    sys.unraisablehook = repeat_signal
-    try:
-        yield
-    finally:
-        sys.unraisablehook = usual_hook
-        signal.signal(signal.SIGTERM, usual_handler)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
-def write(tables: Iterable[pa.Table], target: str | None, progress: Callable[[int], Progress] | None = None) -> int:
+def write(tables: Iterable[pa.Table], target: str | None, progress: Callable[[int], Progress] | None = None) -> None:
     """Write tables as they come. `progress` tells how far the work is, given the rows written."""
     to_stdout = target in (None, "-")
     if to_stdout and sys.stdout is None:
@@ -32,7 +32,7 @@ def write(tables: Iterable[pa.Table], target: str | None, progress: Callable[[in
                 if progress:
                     draw(progress(rows))
 
-        return io.write(watched(), target)
+        io.write(watched(), target)
 
 
 def at_least_one(pieces: Iterable[Any], empty: Callable[[], Any]) -> Iterator[Any]:

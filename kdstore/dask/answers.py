@@ -12,10 +12,10 @@ from kdstore.dask.routing import Router
 from kdstore.index import Index
 from kdstore.kernels.arguments import MISSING
 from kdstore.results import Matches, Records
-from kdstore.space import Space
+from kdstore.space import space_of
 
 
-class Request(NamedTuple):
+class Question(NamedTuple):
     shard_set: ShardSet
     coords: Any
     options: dict[str, Any]  # for the core: p, where and workers
@@ -31,14 +31,9 @@ class Answer(NamedTuple):
     places: np.ndarray  # each hit's id within its shard, times the number of shards, plus its shard
 
 
-def as_points(space: Space, points: np.ndarray) -> Any:
-    """Return coordinates in a form that the core accepts: on earth and sky, by name."""
-    return dict(zip(space.axes, points.T, strict=True)) if space.is_sphere else points
-
-
-class _Queries:
-    def __init__(self, data: Any, start: int, stop: int, request: Request) -> None:
-        self._shard_set, self._space = request.shard_set, Space(request.shard_set.schema)
+class _RoutedBlock:
+    def __init__(self, data: Any, start: int, stop: int, request: Question) -> None:
+        self._shard_set, self._space = request.shard_set, space_of(request.shard_set.schema)
         chunks = list(read_block(data, start, stop, coords=request.coords, keep=(), like=self._space.layout))
         placed, _ = self._space.place_all(chunks, workers=1)
         self._points = np.concatenate([chunk.points for chunk in chunks])
@@ -48,7 +43,7 @@ class _Queries:
     def visit(self, shard: int, rows: np.ndarray) -> tuple[Index, Any]:
         """Return a shard, and those queries as its input."""
         self.visits[rows] += 1
-        return self._shard_set.open_shard(shard), as_points(self._space, self._points[rows])
+        return self._shard_set.open_shard(shard), self._space.presented(self._points[rows])
 
     def identify(self, shard: int, found: Records) -> tuple[np.ndarray, np.ndarray]:
         """Return the global ids and the places of a shard's hits."""
@@ -56,8 +51,8 @@ class _Queries:
         return np.ma.filled(found[GLOBAL_ID], MISSING), local_ids * len(self._shard_set.shards) + shard
 
 
-def nearest(data: Any, start: int, stop: int, request: Request, k: int, max_distance: float, eps: float) -> Answer:
-    queries, shape = _Queries(data, start, stop, request), (stop - start, k)
+def nearest(data: Any, start: int, stop: int, request: Question, k: int, max_distance: float, eps: float) -> Answer:
+    queries, shape = _RoutedBlock(data, start, stop, request), (stop - start, k)
     best = distances, ids, _ = np.full(shape, np.inf), np.full(shape, MISSING), np.zeros(shape, np.int64)
     reach, homes = np.full(len(ids), max_distance), np.full(len(ids), -1)
 
@@ -84,12 +79,12 @@ def nearest(data: Any, start: int, stop: int, request: Request, k: int, max_dist
     return Answer(queries.visits, (ids != MISSING).sum(axis=1), *best)
 
 
-def _balls(data: Any, start: int, stop: int, request: Request, radius: Any) -> tuple[_Queries, np.ndarray]:
-    radii = Space(request.shard_set.schema).radii(radius, first_row=start)
-    return _Queries(data, start, stop, request), np.broadcast_to(radii, stop - start)
+def _balls(data: Any, start: int, stop: int, request: Question, radius: Any) -> tuple[_RoutedBlock, np.ndarray]:
+    radii = space_of(request.shard_set.schema).radii(radius, first_row=start)
+    return _RoutedBlock(data, start, stop, request), np.broadcast_to(radii, stop - start)
 
 
-def count_within(data: Any, start: int, stop: int, request: Request, radius: Any) -> np.ndarray:
+def count_within(data: Any, start: int, stop: int, request: Question, radius: Any) -> np.ndarray:
     queries, radii = _balls(data, start, stop, request, radius)
     counts = np.zeros(len(radii), np.int64)
     for shard, rows in queries.router.in_reach(radii):
@@ -98,7 +93,7 @@ def count_within(data: Any, start: int, stop: int, request: Request, radius: Any
     return counts
 
 
-def within(data: Any, start: int, stop: int, request: Request, radius: Any, sort: bool) -> Answer:
+def within(data: Any, start: int, stop: int, request: Question, radius: Any, sort: bool) -> Answer:
     queries, radii = _balls(data, start, stop, request, radius)
     none = np.empty(0, np.int64)
     parts: list[tuple[np.ndarray, ...]] = [(none, np.empty(0), none, none)]

@@ -22,14 +22,13 @@ from kdstore import index, io
 from kdstore.common import options
 from kdstore.dask import manifest
 from kdstore.dask.blocks import Block, blocks_of, no_rows, read_block, shared
-from kdstore.dask.manifest import GLOBAL_ID, MANIFEST, Shard, ShardSet
+from kdstore.dask.manifest import BUILDING, GLOBAL_ID, MANIFEST, Shard, ShardSet
 from kdstore.dask.plan import Plan, choose_plan
 from kdstore.dask.sharded import ShardedIndex, folder_path
 from kdstore.errors import IndexExistsError, InputError
-from kdstore.space import Space, new_schema
+from kdstore.space import new_schema, space_of
 from kdstore.store.manifest import Schema
-from kdstore.system import disk
-from kdstore.system.lock import writer_lock
+from kdstore.system import disk, files
 from kdstore.tree.rows import Rows
 
 SAMPLE_PER_RUN = 1024  # so that sizes differ by a few percent
@@ -46,7 +45,7 @@ class _Reading(NamedTuple):
 
     def chunks(self, data: Any, start: int, stop: int) -> Iterator[tuple[io.Chunk, Rows]]:
         """Yield each chunk as it arrived, and as the tree will hold it."""
-        space, done = Space(self.schema), start
+        space, done = space_of(self.schema), start
         for chunk in read_block(data, start, stop, **self.options):
             placed, _ = space.place(chunk, storing=True)
             yield chunk, Rows(placed, range(done, done + len(placed)), None)
@@ -83,7 +82,7 @@ def build(
 
     with disk.explained(f"make the folder {folder}"):
         os.makedirs(folder, exist_ok=True)
-    with writer_lock(os.path.join(folder, MANIFEST), timeout=0):
+    with files.sole_use(os.path.join(folder, BUILDING), f"another build is writing {folder}; wait until it ends"):
         if os.path.exists(os.path.join(folder, MANIFEST)) and not overwrite:
             raise IndexExistsError(f"{folder} already holds a set of shards; pass overwrite=True to replace it")
         blocks = blocks_of(points)
@@ -115,7 +114,7 @@ def _survey(blocks: list[Block], reading: _Reading, shards: int) -> tuple[Plan, 
     for other in surveys:
         survey.merge(other)
     columns = survey.schema()
-    if GLOBAL_ID in [*columns.names, *Space(reading.schema).axes]:
+    if GLOBAL_ID in [*columns.names, *space_of(reading.schema).axes]:
         raise InputError(f"shards keep global ids in a column {GLOBAL_ID!r}; rename yours, or leave it out with keep")
     return choose_plan(np.concatenate(points), np.concatenate(ids), shards, runs_each), columns
 
@@ -176,11 +175,9 @@ def _write_run(parcels: pd.DataFrame, number: int, target: ShardSet) -> str:
     """Put a run on disk in id order, as an Arrow stream, from which its shard can be built in bounded memory."""
     path = os.path.join(target.runs_folder, f"{number}.arrows")
     batches = (parcels["rows"].iloc[row] for row in parcels["first_id"].to_numpy().argsort())
-    with disk.explained(f"write {path}"):
-        with open(draft := f"{path}.{uuid.uuid4().hex}", "xb") as file:
-            file.write(target.row_schema.serialize())
-            file.writelines(batches)
-        os.replace(draft, path)
+    with files.writing(path) as file:
+        file.write(target.row_schema.serialize())
+        file.writelines(batches)
     return path
 
 

@@ -3,6 +3,7 @@
     manifest.json                     which shards are the set; written last, and replaced atomically
     shard-<generation>-<number>.h5    ordinary indexes. Each build is a new generation
     runs-<generation>/                shuffled rows, only during a build
+    .kdstore-building                 empty, and locked by the build that is under way
 
 A shard holds its rows in ascending global order, so its own ids break ties as the global ones would.
 """
@@ -20,15 +21,15 @@ import pyarrow as pa
 
 from kdstore import index, io
 from kdstore.errors import CorruptIndexError, FormatError, MissingFileError, StaleIndexError
-from kdstore.io.layout import AXES
-from kdstore.space import Space
+from kdstore.space import space_of
 from kdstore.store.manifest import Schema
-from kdstore.system import disk
+from kdstore.system import disk, files
 
 FORMAT, VERSION = "kdstore shards", 1
 MANIFEST = "manifest.json"
+BUILDING = ".kdstore-building"
 GLOBAL_ID = "kdstore_id"  # the column of a shard that holds each row's global id
-_OURS = re.compile(r"(?:shard|runs)-([0-9a-f]{32})(?:-\d+\.h5(?:\.lock)?)?")
+_OURS = re.compile(r"\.?(?:shard|runs)-([0-9a-f]{32})(?:-\d+\.h5(\..+)?)?")
 
 
 class Shard(NamedTuple):
@@ -53,16 +54,16 @@ class ShardSet(NamedTuple):
     @property
     def row_schema(self) -> pa.Schema:
         """What a shard is built from: the coordinates as they arrived, the columns, and the global id."""
-        kinds = dict.fromkeys(Space(self.schema).axes, "float64") | self.schema.columns | {GLOBAL_ID: "int64"}
+        kinds = dict.fromkeys(space_of(self.schema).axes, "float64") | self.schema.columns | {GLOBAL_ID: "int64"}
         return pa.schema([(name, io.parse_type(kind)) for name, kind in kinds.items()])
 
     def index_rows(self, path: str | None, tables: Iterable[pa.Table], **options: Any) -> index.Index:
         """Build a shard from tables in `row_schema`."""
-        space = Space(self.schema)
+        space = space_of(self.schema)
         return index.build(
             path,
             tables,
-            coords=dict(zip(AXES[space.name], space.axes, strict=True)) if space.is_sphere else space.axes,
+            coords=space.coords,
             types=self.schema.columns,
             space=space.name,
             period=space.period if len(space.period) else None,
@@ -87,7 +88,7 @@ class ShardSet(NamedTuple):
         return shard
 
     def publish(self) -> None:
-        """Make this the folder's set. The caller holds the manifest's writer lock."""
+        """Make this the folder's set. The caller has sole use of the folder."""
         document = {
             "format": FORMAT,
             "version": VERSION,
@@ -95,11 +96,8 @@ class ShardSet(NamedTuple):
             "schema": self.schema._asdict(),
             "shards": [shard._asdict() for shard in self.shards],
         }
-        path = os.path.join(self.folder, MANIFEST)
-        with disk.explained(f"write {path}"), disk.Folder(path) as folder, disk.NewFile(folder) as file:
-            disk.write(file.descriptor, json.dumps(document).encode(), 0)
-            file.seal()
-            file.publish(overwrite=True)
+        with files.writing(os.path.join(self.folder, MANIFEST)) as file:
+            file.write(json.dumps(document).encode())
 
 
 def summarise(shard: index.Index) -> Shard:
@@ -120,7 +118,7 @@ def read(folder: str) -> ShardSet:
             )
         shards = [Shard(**shard) for shard in document["shards"]]
         found = ShardSet(folder, document["generation"], Schema(**document["schema"]), shards)
-        width = 3 if Space(found.schema).is_sphere else found.schema.dim
+        width = space_of(found.schema).tree_dim
         has_boxes = all(np.array(shard.box, float).shape == ((2, width) if shard.points else ()) for shard in shards)
         if not (shards and has_boxes and _OURS.fullmatch(f"runs-{found.generation}")):
             raise ValueError("its list of shards makes no sense")
@@ -138,6 +136,6 @@ def sweep(folder: str, keep: Callable[[str], bool]) -> None:
             continue
         if entry.is_dir():
             shutil.rmtree(entry, ignore_errors=True)
-        elif not keep(ours[1]):
+        elif ours[2] or not keep(ours[1]):  # a suffix marks what a killed writer left
             with contextlib.suppress(OSError):
                 os.unlink(entry)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kdstore.tree.build.splits import Splits
+from kdstore.kernels.arguments import Splits
+from kdstore.tree.build.splits import group_by_bucket
 from kdstore.tree.rows import Rows
 
 
@@ -24,7 +25,7 @@ class Plan(NamedTuple):
 
     def divide(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Return (order, starts): run `i` owns the rows `order[starts[i]:starts[i + 1]]`, which ascend."""
-        order, edges = self.splits.group(rows, workers=1)
+        order, edges = group_by_bucket(self.splits, rows, workers=1)
         ids = rows.id_array()[order]
         starts = [
             edges[bucket] + ids[edges[bucket] : edges[bucket + 1]].searchsorted(first_ids)
@@ -49,7 +50,7 @@ def choose_plan(points: np.ndarray, ids: np.ndarray, shards: int, runs_each: int
 
     def cut(node: int, members: np.ndarray, start: int, stop: int) -> None:
         if stop - start == 1:
-            plan.buckets.append((node << levels + 1 - node.bit_length()) - splits.buckets)
+            plan.buckets.append((node << levels + 1 - node.bit_length()) - (1 << levels))
             later = np.sort(ids[members])[np.arange(1, runs_each) * len(members) // runs_each]
             plan.first_ids.append(np.unique([0, *later]))
             return

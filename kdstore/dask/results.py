@@ -15,7 +15,7 @@ from kdstore.dask.manifest import ShardSet
 from kdstore.errors import InputError
 from kdstore.kernels.arguments import MISSING
 from kdstore.results import Matches, Neighbors
-from kdstore.space import Space
+from kdstore.space import space_of
 
 NO_SNAPSHOT: Any = None  # a computed result has only ids and distances, like a pickled one
 
@@ -42,7 +42,7 @@ class _ShardedResult:
     def to_dataframe(self, columns: Sequence[str] | None = None) -> dd.DataFrame:
         """Return a row for each point found: query, id, distance, then coordinates and columns, or just `columns`."""
         schema, common, none = self._shard_set.schema, shared(self._shard_set), np.empty(0, np.int64)
-        names = [*Space(schema).axes, *schema.columns] if columns is None else list(columns)
+        names = [*space_of(schema).axes, *schema.columns] if columns is None else list(columns)
         meta = tabulate(Answer(none, none, np.empty(0), none, none), 0, self._shard_set, names)
         frames = [delayed(tabulate)(block.data, block.start, common, names) for block in self._answers]
         return dd.from_delayed(frames, meta)

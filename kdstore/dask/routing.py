@@ -6,18 +6,14 @@ import numpy as np
 
 from kdstore.dask.manifest import ShardSet
 from kdstore.dask.plan import middle
-from kdstore.space import Space
-
-# Far above the rounding of any distance, ours or the core's. It costs only a rare needless visit.
-RELATIVE_SLACK = 1e-9
-WRAP_SLACK = 1e-14  # as a share of the period, or of the sphere's radius, where rounding is absolute
+from kdstore.space import space_of
 
 
 class Router:
     """Routes `queries`, in the tree's coordinates, for the exponent `p`."""
 
     def __init__(self, shard_set: ShardSet, queries: np.ndarray, p: float) -> None:
-        self._space, self._queries, self._p = Space(shard_set.schema), queries, p
+        self._space, self._queries, self._p = space_of(shard_set.schema), queries, p
         nothing = np.repeat([[np.inf], [-np.inf]], queries.shape[1], axis=1)
         self._boxes = np.array([shard.box or nothing for shard in shard_set.shards])
 
@@ -54,17 +50,4 @@ class Router:
         low, high = self._boxes[start:stop, 0].min(axis=0), self._boxes[start:stop, 1].max(axis=0)
         if low[0] > high[0]:
             return np.full(len(rows), np.inf)
-        space, queries = self._space, np.ascontiguousarray(self._queries[rows].T)
-        below, above = low[:, None] - queries, queries - high[:, None]
-        offsets = np.maximum(below, above)
-        if len(space.period):  # the other way round reaches the box's far side first
-            offsets = np.minimum(offsets, space.period[:, None] * (1 - WRAP_SLACK) + np.minimum(below, above))
-        offsets = np.maximum(offsets, 0)
-        gaps = offsets.max(axis=0)
-        with np.errstate(under="ignore"):
-            if self._p < np.inf:  # scaled by the largest offset, so that no power overflows
-                gaps *= ((offsets / np.where(gaps > 0, gaps, 1)) ** self._p).sum(axis=0) ** (1 / self._p)
-            gaps = gaps * (1 - RELATIVE_SLACK) - np.finfo(float).tiny
-        if space.is_sphere:
-            return 2 * np.arcsin(np.clip(gaps - WRAP_SLACK, 0, 2) / 2) * space.metric(2).radius
-        return gaps
+        return self._space.gaps(self._queries[rows], low, high, self._p)

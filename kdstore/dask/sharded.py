@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import sys
 from typing import Any, Self
 
 import dask
@@ -20,10 +21,13 @@ from kdstore.errors import InputError
 from kdstore.index import Path
 from kdstore.io.model import spans
 from kdstore.query.calls import Distance
-from kdstore.space import Space
+from kdstore.space import space_of
 
 BLOCK_BYTES = 4 << 20  # of queries that aren't a Dask collection, in one task
 _STRING_OR_NAME = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|`[^`]*`|\w+""")
+
+# A set that was pickled with format 1 names `Layout` by this module.
+sys.modules["kdstore.sources.model"] = io.model
 
 
 def folder_path(folder: Any) -> str:
@@ -44,7 +48,13 @@ class ShardedIndex:
     """
 
     def __init__(self, shard_set: ShardSet) -> None:
-        self._set, self._space = shard_set, Space(shard_set.schema)
+        self._set, self._space = shard_set, space_of(shard_set.schema)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_set": self._set}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._set, self._space = state["_set"], space_of(state["_set"].schema)
 
     def __enter__(self) -> Self:
         return self
@@ -143,7 +153,7 @@ class ShardedIndex:
         if not isinstance(where, str | None):
             raise InputError(f"on shards, where must be an expression, not {type(where).__name__}; store a column")
         options = {"p": self._space.exponent(p), "where": where, "workers": workers}
-        nothing = answers.as_points(self._space, np.empty((0, self.dim)))
+        nothing = self._space.presented(np.empty((0, self.dim)))
         self._set.empty_shard().nearest(nothing, **options, **others)
         if where is not None:  # a shard's own ids mean nothing to the caller
             id_names = {"id", "index_id"} - {*self._space.axes, *self.columns}
@@ -158,12 +168,10 @@ class ShardedIndex:
             points = points.compute()
         is_lazy = dask.is_dask_collection(points)
         source = io.read(no_rows(points) if is_lazy else points, coords=coords, keep=(), like=self._space.layout)
-        request = shared(answers.Request(self._set, coords if is_lazy else None, options))
+        request = shared(answers.Question(self._set, coords if is_lazy else None, options))
         if is_lazy:
             return blocks_of(points), request, False
-        local = np.concatenate([chunk.points for chunk in source])
-        if self._space.is_sphere:
-            local = local.view([(axis, float) for axis in self._space.axes])[:, 0]
+        local = self._space.presented(np.concatenate([chunk.points for chunk in source]))
         parts = [local[start:stop] for start, stop in spans(len(local), 8 * self.dim, BLOCK_BYTES)]
         return numbered(list(map(shared, parts)), map(len, parts)), request, source.single
 

@@ -6,6 +6,7 @@ from kdstore.kernels.arguments import (
     DAMAGED,
     FANOUT,
     FIRST_CHILD,
+    LEAF_BITS,
     LEAF_SIZE,
     LEAF_START,
     LINK_FIELDS,
@@ -20,6 +21,17 @@ from kdstore.kernels.toolchain.simd import Lanes, load
 
 ALL_SLOTS = 2**LEAF_SIZE - 1
 ALL_CHILDREN = 2**FANOUT - 1
+
+
+@kernel
+def leaf_of(slot: int) -> int:
+    return slot >> LEAF_BITS
+
+
+@kernel
+def lane_of(slot: int) -> int:
+    """Return a slot's position in its leaf."""
+    return slot & (LEAF_SIZE - 1)
 
 
 @kernel

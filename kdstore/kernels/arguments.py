@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 Array = Any  # a C-contiguous numpy array outside a kernel, a pointer inside
 
-FANOUT = 8  # children of a node
-LEAF_SIZE = 32  # slots of a leaf
+FANOUT_BITS, LEAF_BITS = 3, 5
+FANOUT = 1 << FANOUT_BITS  # children of a node
+LEAF_SIZE = 1 << LEAF_BITS  # slots of a leaf
 MAX_DIM = 64
 MAX_SQUAD = 32  # queries that a nearest-neighbour search moves in step
 MAX_DEPTH = 16  # levels of nodes; a tree of 2**32 slots has fewer
@@ -80,6 +81,71 @@ class Ids(NamedTuple):
 
     listed: Array
     first: int
+
+
+class Splits(NamedTuple):
+    """The top of a tree, as a complete binary one. Node 1 is the root, and node `i` has the children `2i`, `2i + 1`."""
+
+    levels: int
+    axes: Array
+    values: Array
+    weights: Array  # of each axis in a row's blend
+    tie_blends: Array  # a row that lies on the split goes right from this blend and id up
+    tie_ids: Array
+
+
+class Grid(NamedTuple):
+    """Cells on a Z-order curve."""
+
+    steps: int  # along each axis
+    low: Array
+    scale: Array  # steps to a unit
+    codes: Array  # (dim, steps): each axis's share of a cell's bits
+
+
+class BucketRows(NamedTuple):
+    """The rows that buckets are built from."""
+
+    points: Array
+    ids: Ids
+    order: Array  # row numbers, bucket by bucket
+    slots: Array  # receives each row's slot
+
+
+class BucketPlace(NamedTuple):
+    """Where one bucket lies in its segment."""
+
+    first_leaf: int
+    leaves: int
+    copies: int  # slots that each point takes
+    id_base: int
+
+
+class BucketRoom(NamedTuple):
+    """One thread's working arrays, large enough for any bucket."""
+
+    coordinates: Array
+    rows: Array
+    blocks: Array
+    spare: Array
+    order: Array
+
+
+class Leaves(NamedTuple):
+    """A bucket's leaves under construction."""
+
+    points: Array
+    ids: Array
+    rows: Array  # the row in each slot, or -1
+
+
+class Pile(NamedTuple):
+    """(key, id) pairs, and as much room again to sort them in."""
+
+    keys: Array
+    ids: Array
+    spare_keys: Array
+    spare_ids: Array
 
 
 class Wanted(NamedTuple):

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kdstore.kernels.access import leaf_ids, leaf_points, open_slots, slot_id
-from kdstore.kernels.arguments import LEAF_SIZE, MISSING, Array, Metric, Tree, Wanted
+from kdstore.kernels.access import lane_of, leaf_ids, leaf_of, leaf_points, open_slots, slot_id
+from kdstore.kernels.arguments import LEAF_SIZE, MISSING, Array, Metric, Pile, Tree, Wanted
 from kdstore.kernels.metric import SLACK, distance_of, key_of, keys_of, leaf_measures, reach_of
-from kdstore.kernels.sorting import Pile, cut, precedes, sort_front
+from kdstore.kernels.sorting import cut, precedes, sort_front
 from kdstore.kernels.toolchain.compiler import kernel
 from kdstore.kernels.toolchain.memory import count_bits, first_bit, present
 from kdstore.kernels.toolchain.shuffles import store_packed, upper_bound_of_rank
@@ -47,7 +47,7 @@ def screen(
     if present(tree.leaf_masks):
         measures = keep(measures, open_slots(tree, leaf), np.inf)
     if own_slot >= 0:
-        measures = keep(measures, ~((own_slot >> 5 == leaf) << (own_slot & 31)), np.inf)
+        measures = keep(measures, ~((leaf_of(own_slot) == leaf) << lane_of(own_slot)), np.inf)
     store(measured, 0, measures)
     reach = bound.reach
     if wanted.lanes == 1:

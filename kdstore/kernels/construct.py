@@ -16,6 +16,7 @@ from kdstore.kernels.access import link, node_boxes, row_id
 from kdstore.kernels.arguments import (
     COUNT,
     FANOUT,
+    FANOUT_BITS,
     FIRST_CHILD,
     LEAF_SIZE,
     LEAF_START,
@@ -25,7 +26,10 @@ from kdstore.kernels.arguments import (
     NO_ID,
     TWIG,
     Array,
-    Ids,
+    BucketPlace,
+    BucketRoom,
+    BucketRows,
+    Leaves,
     Nodes,
 )
 from kdstore.kernels.toolchain.compiler import kernel
@@ -229,11 +233,16 @@ def add_child(nodes: Nodes, node: int, lane: int, lowest: int, leaf_stop: int, c
 
 
 @kernel
+def parents_of(count: int) -> int:
+    return (count + FANOUT - 1) >> FANOUT_BITS
+
+
+@kernel
 def grow_levels(start: int, stop: int, dim: int, nodes: Nodes) -> int:
     """Give the nodes from `start` to `stop` parents, level by level, up to one root. Returns the total."""
     while stop - start > 1:
         for child in range(start, stop):
-            parent, lane = stop + ((child - start) >> 3), (child - start) & 7
+            parent, lane = stop + ((child - start) >> FANOUT_BITS), (child - start) & (FANOUT - 1)
             if lane == 0:
                 start_node(dim, nodes, parent, nodes.base + child, link(nodes.links, child, LEAF_START))
             inner, outer = node_boxes(nodes.boxes, dim, child), node_boxes(nodes.boxes, dim, parent)
@@ -242,55 +251,55 @@ def grow_levels(start: int, stop: int, dim: int, nodes: Nodes) -> int:
                 outer[low + FANOUT + lane] = largest(load(inner, low + FANOUT, FANOUT))
             lowest, count = smallest(load(nodes.lowest, child * FANOUT, FANOUT)), link(nodes.links, child, COUNT)
             add_child(nodes, parent, lane, lowest, link(nodes.links, child, LEAF_STOP), count)
-        start, stop = stop, stop + ((stop - start + 7) >> 3)
+        start, stop = stop, stop + parents_of(stop - start)
     return stop
 
 
 @kernel
 def build_bucket(
-    start: int, stop: int, dim: int, chunk: Array, place: Array, room: Array, leaves: Array, nodes: Nodes
+    start: int,
+    stop: int,
+    dim: int,
+    rows: BucketRows,
+    place: BucketPlace,
+    room: BucketRoom,
+    leaves: Leaves,
+    nodes: Nodes,
 ) -> int:
-    """Build a subtree over the rows `rows[start:stop]` of a chunk, and return its number of nodes.
-
-    The four tuples are unpacked below; `tree.buckets` makes them.
-    """
-    ids: Ids
-    points, ids, rows, row_slots = chunk
-    first_leaf, leaf_count, copies, id_base = place
-    coordinates, local_rows, blocks, spare, order = room
-    leaf_points, leaf_ids, slot_rows = leaves
-
-    bucket = Bucket(dim, leaf_count * LEAF_SIZE, coordinates, local_rows)
-    gather(points, at(rows, start), stop - start, copies, bucket)
-    arrange(bucket, blocks, spare, order)
+    """Build a subtree over the rows `rows.order[start:stop]`, and return its number of nodes."""
+    first_leaf, leaf_count, copies = place.first_leaf, place.leaves, place.copies
+    coordinates, order = room.coordinates, room.order
+    bucket = Bucket(dim, leaf_count * LEAF_SIZE, coordinates, room.rows)
+    gather(rows.points, at(rows.order, start), stop - start, copies, bucket)
+    arrange(bucket, room.blocks, room.spare, order)
 
     for position in range(0 if copies > 1 else stop - start, bucket.size):
         for axis in range(dim if bucket.rows[position] < 0 else 0):
             coordinates[axis * bucket.size + position] = np.nan
     for axis in range(dim):  # an axis at a time, which stays in the cache
         for leaf in range(leaf_count):
-            column, target = at(coordinates, axis * bucket.size), at(leaf_points, (leaf * dim + axis) * LEAF_SIZE)
+            column, target = at(coordinates, axis * bucket.size), at(leaves.points, (leaf * dim + axis) * LEAF_SIZE)
             for position in range(LEAF_SIZE):
                 target[position] = column[order[leaf * LEAF_SIZE + position]]
     for slot in range(bucket.size):
-        slot_rows[slot] = bucket.rows[order[slot]]
+        leaves.rows[slot] = bucket.rows[order[slot]]
 
     for leaf in range(leaf_count):
-        twig, lane = leaf >> 3, leaf & 7
+        twig, lane = leaf >> FANOUT_BITS, leaf & (FANOUT - 1)
         if lane == 0:
             start_node(dim, nodes, twig, TWIG, first_leaf + leaf)
         lowest, count = NO_ID, 0
         for slot in range(leaf * LEAF_SIZE, (leaf + 1) * LEAF_SIZE):
-            prefetch(at(row_slots, slot_rows[min(slot + LEAF_SIZE, bucket.size - 1)]))
-            row, leaf_ids[slot] = slot_rows[slot], 0
+            prefetch(at(rows.slots, leaves.rows[min(slot + LEAF_SIZE, bucket.size - 1)]))
+            row, leaves.ids[slot] = leaves.rows[slot], 0
             if row >= 0:
-                leaf_ids[slot] = offset = row_id(ids, row) - id_base
-                row_slots[row] = first_leaf * LEAF_SIZE + slot
+                leaves.ids[slot] = offset = row_id(rows.ids, row) - place.id_base
+                rows.slots[row] = first_leaf * LEAF_SIZE + slot
                 lowest, count = min(lowest, offset), count + 1
         add_child(nodes, twig, lane, lowest, first_leaf + leaf + 1, count)
         boxes = at(node_boxes(nodes.boxes, dim, twig), lane)
         for axis in range(dim):
-            values = load(leaf_points, (leaf * dim + axis) * LEAF_SIZE, LEAF_SIZE)
+            values = load(leaves.points, (leaf * dim + axis) * LEAF_SIZE, LEAF_SIZE)
             boxes[2 * axis * FANOUT] = smallest(minimum(values, np.inf))
             boxes[(2 * axis + 1) * FANOUT] = largest(maximum(values, -np.inf))
-    return grow_levels(0, (leaf_count + 7) >> 3, dim, nodes)
+    return grow_levels(0, parents_of(leaf_count), dim, nodes)

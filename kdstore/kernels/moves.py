@@ -24,13 +24,14 @@ from kdstore.kernels.arguments import (
     Array,
     Batch,
     Metric,
+    Pile,
     Pools,
     Tree,
     Wanted,
 )
 from kdstore.kernels.best import Bound, admit, screen
 from kdstore.kernels.metric import SLACK, Span, child_gaps, is_squared, keys_of
-from kdstore.kernels.sorting import Pile, precedes
+from kdstore.kernels.sorting import precedes
 from kdstore.kernels.toolchain.compiler import kernel
 from kdstore.kernels.toolchain.memory import CACHE_LINE, address, at, first_bit, local, prefetch, present
 from kdstore.kernels.toolchain.simd import Lanes, bits, keep, load, minimum, smallest, store, where
@@ -179,7 +180,7 @@ def scan_leaves(
             prefetch(at(tree.ids, (leaf + 1) * LEAF_SIZE - 1))
         masks[member] = screen(metric, wanted, tree, leaf, query, own_slot, bound, at(measured, member * LEAF_SIZE))
         passed |= (masks[member] != 0) << member
-        prefetch(at(tree.ids, leaf * LEAF_SIZE + first_bit(masks[member] | 1 << 32)))
+        prefetch(at(tree.ids, leaf * LEAF_SIZE + first_bit(masks[member] | 1 << LEAF_SIZE)))
     while passed:
         member = first_bit(passed)
         passed &= passed - 1

@@ -105,7 +105,7 @@ def search_tree(
 
 
 @kernel
-def search(
+def search_nearest(
     start: int, stop: int, metric: Metric, wanted: Wanted, forest: Array, trees: int, batch: Batch, pools: Pools
 ) -> int:
     """Answer the queries from `start` to `stop` in the batch's order. Returns 0, DAMAGED or UNUSUAL."""

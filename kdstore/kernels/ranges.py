@@ -13,7 +13,9 @@ from kdstore.kernels.access import (
     ALL_SLOTS,
     child_of,
     entry_or_own,
+    lane_of,
     leaf_ids,
+    leaf_of,
     leaf_points,
     link,
     node_boxes,
@@ -128,7 +130,7 @@ def scan_twig(
         if leaf == DAMAGED:
             return DAMAGED
         points, mask = leaf_points(tree, metric.dim, leaf), open_slots(tree, leaf)
-        mask &= ALL_SLOTS << ((own_slot & 31) + 1) * (own_slot >> 5 == leaf)
+        mask &= ALL_SLOTS << (lane_of(own_slot) + 1) * (leaf_of(own_slot) == leaf)
         if inside >> lane & 1:
             pass
         elif metric.norm == BOX:
@@ -239,7 +241,9 @@ def common_top(metric: Metric, tree: Tree, around: Region) -> int:
 
 
 @kernel
-def search(start: int, stop: int, metric: Metric, forest: Array, trees: int, regions: Regions, hits: Hits) -> int:
+def search_ranges(
+    start: int, stop: int, metric: Metric, forest: Array, trees: int, regions: Regions, hits: Hits
+) -> int:
     """Search for the groups from `start` to `stop` in the regions' order. Returns 0, or DAMAGED."""
     low, high = local(np.float64, MAX_DIM), local(np.float64, MAX_DIM)
     # Consecutive balls of one size tend to be close together, and then share the top of their walks.

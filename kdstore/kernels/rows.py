@@ -5,10 +5,23 @@ import math
 import numpy as np
 
 from kdstore.kernels.access import row_id
-from kdstore.kernels.arguments import HAS_INVALID, HAS_TINY, HAS_WIDE, LARGEST_COORDINATE, SMALLEST_ORDINARY, Array, Ids
+from kdstore.kernels.arguments import (
+    HAS_INVALID,
+    HAS_TINY,
+    HAS_WIDE,
+    LARGEST_COORDINATE,
+    SMALLEST_ORDINARY,
+    Array,
+    Grid,
+    Ids,
+    Metric,
+    Splits,
+)
+from kdstore.kernels.metric import Span, child_gaps, distance_of, key_of
 from kdstore.kernels.sorting import precedes
 from kdstore.kernels.toolchain.compiler import kernel
 from kdstore.kernels.toolchain.memory import at, local, prefetch, to_int
+from kdstore.kernels.toolchain.simd import smallest
 
 INTERLEAVE = 16
 
@@ -26,46 +39,45 @@ def inspect(start: int, stop: int, values: Array) -> int:
 
 
 @kernel
-def route(start: int, stop: int, dim: int, points: Array, ids: Ids, splits: Array, buckets: Array) -> int:
+def route(start: int, stop: int, dim: int, points: Array, ids: Ids, splits: Splits, buckets: Array) -> int:
     """Send each row down a complete binary tree of splits, numbered from 1, to its bucket.
 
     A row that lies on a split goes by a blend of all its coordinates, which keeps copies of a point together,
     and then by its id, which divides even a heap of duplicates evenly.
     """
-    levels, axes, values, weights, tie_blends, tie_ids = splits
     nodes = local(np.int64, INTERLEAVE)
     for first in range(start, stop, INTERLEAVE):
         count = min(INTERLEAVE, stop - first)
         for member in range(count):
             nodes[member] = 1
-        for _ in range(levels):
+        for _ in range(splits.levels):
             for member in range(count):
                 # Besides its own use, this keeps LLVM from turning the loop into slow gathers.
                 prefetch(at(points, (first + member + 4 * INTERLEAVE) * dim))
                 node = nodes[member]
-                value = points[(first + member) * dim + axes[node]]
-                if value == values[node]:
+                value = points[(first + member) * dim + splits.axes[node]]
+                if value == splits.values[node]:
                     blend = 0.0
                     for axis in range(dim):
-                        blend += points[(first + member) * dim + axis] * weights[axis]
-                    goes_left = precedes(blend, row_id(ids, first + member), tie_blends[node], tie_ids[node])
+                        blend += points[(first + member) * dim + axis] * splits.weights[axis]
+                    own_id = row_id(ids, first + member)
+                    goes_left = precedes(blend, own_id, splits.tie_blends[node], splits.tie_ids[node])
                     nodes[member] = 2 * node + 1 - goes_left
                 else:
-                    nodes[member] = 2 * node + (value > values[node])
+                    nodes[member] = 2 * node + (value > splits.values[node])
         for member in range(count):
-            buckets[first + member] = nodes[member] - (1 << levels)
+            buckets[first + member] = nodes[member] - (1 << splits.levels)
     return 0
 
 
 @kernel
-def grid_cells(start: int, stop: int, dim: int, points: Array, grid: Array, cells: Array) -> int:
-    """Give each point its cell on a Z-order curve. `codes[axis, step]` is that axis's share of the bits."""
-    steps, low, scale, codes = grid
+def grid_cells(start: int, stop: int, dim: int, points: Array, grid: Grid, cells: Array) -> int:
+    """Give each point its cell on a Z-order curve."""
     for row in range(start, stop):
         cell = 0
         for axis in range(dim):
-            step = min(max((points[row * dim + axis] - low[axis]) * scale[axis], 0.0), steps - 1.0)
-            cell |= codes[axis * steps + to_int(step)]
+            step = min(max((points[row * dim + axis] - grid.low[axis]) * grid.scale[axis], 0.0), grid.steps - 1.0)
+            cell |= grid.codes[axis * grid.steps + to_int(step)]
         cells[row] = cell
     return 0
 
@@ -104,4 +116,14 @@ def unit_vectors(start: int, stop: int, degrees: Array, latitude_axis: int, vect
         height, ring = sine_and_cosine(degrees[2 * row + latitude_axis])
         sine, cosine = sine_and_cosine(degrees[2 * row + 1 - latitude_axis])
         vectors[3 * row], vectors[3 * row + 1], vectors[3 * row + 2] = ring * cosine, ring * sine, height
+    return 0
+
+
+@kernel
+def box_gaps(start: int, stop: int, metric: Metric, points: Array, boxes: Array, gaps: Array) -> int:
+    """Write each point's distance to the nearest of a node's boxes, which no point inside them can measure below."""
+    for row in range(start, stop):
+        point = at(points, row * metric.dim)
+        least = smallest(child_gaps(metric, Span(point, point, boxes)))
+        gaps[row] = distance_of(metric, key_of(metric, least))
     return 0

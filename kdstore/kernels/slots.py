@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from kdstore.kernels.access import child_of, leaf_points, slot_id
+from kdstore.kernels.access import child_of, lane_of, leaf_of, leaf_points, slot_id
 from kdstore.kernels.arguments import DAMAGED, FANOUT, LEAF_SIZE, Array, Tree
 from kdstore.kernels.toolchain.compiler import kernel
 from kdstore.kernels.toolchain.memory import at, prefetch, to_int
 
 
 @kernel
-def find(start: int, stop: int, tree: Tree, by_id: Array, count: int, span: int, ids: Array, slots: Array) -> int:
+def find_slots(start: int, stop: int, tree: Tree, by_id: Array, count: int, span: int, ids: Array, slots: Array) -> int:
     """Write the slot of each id that the tree holds. `by_id` lists its `count` slots in id order."""
     for position in range(start, stop):
         offset = ids[position] - tree.id_base
@@ -34,13 +34,13 @@ def find(start: int, stop: int, tree: Tree, by_id: Array, count: int, span: int,
 
 
 @kernel
-def close(start: int, stop: int, slots: Array, leaf_masks: Array, leaves: int) -> int:
+def close_slots(start: int, stop: int, slots: Array, leaf_masks: Array, leaves: int) -> int:
     """Clear the bit of each slot."""
     for position in range(start, stop):
         slot = to_int(slots[position])
-        if slot >> 5 >= leaves:
+        if leaf_of(slot) >= leaves:
             return DAMAGED
-        leaf_masks[slot >> 5] &= ~(1 << (slot & 31))
+        leaf_masks[leaf_of(slot)] &= ~(1 << lane_of(slot))
     return 0
 
 
@@ -63,8 +63,8 @@ def mark_open_children(start: int, stop: int, tree: Tree, dim: int) -> int:
 def copy_points(start: int, stop: int, tree: Tree, dim: int, slots: Array, points: Array) -> int:
     """Write the point in each slot as a row."""
     for row in range(start, stop):
-        point = at(leaf_points(tree, dim, slots[row] >> 5), slots[row] & 31)
-        prefetch(leaf_points(tree, dim, slots[min(row + 16, stop - 1)] >> 5))
+        point = at(leaf_points(tree, dim, leaf_of(slots[row])), lane_of(slots[row]))
+        prefetch(leaf_points(tree, dim, leaf_of(slots[min(row + 16, stop - 1)])))
         for axis in range(dim):
             points[row * dim + axis] = point[axis * LEAF_SIZE]
     return 0

@@ -3,26 +3,15 @@
 The arrays need SMALL elements of slack past the last pair, because whole vectors are read and written.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
-from kdstore.kernels.arguments import Array
+from kdstore.kernels.arguments import Array, Pile
 from kdstore.kernels.toolchain.compiler import kernel
 from kdstore.kernels.toolchain.memory import count_bits, local, present
 from kdstore.kernels.toolchain.shuffles import store_packed
 from kdstore.kernels.toolchain.simd import Lanes, bits, keep, load, store
 
 SMALL = 32  # ranges up to this long are sorted by counting ranks
-
-
-class Pile(NamedTuple):
-    """Pairs, and as much room again to sort them in."""
-
-    keys: Array
-    ids: Array
-    spare_keys: Array
-    spare_ids: Array
 
 
 @kernel
@@ -128,9 +117,8 @@ def sort_front(pile: Pile, count: int, k: int) -> None:
 
 
 @kernel
-def sort_matches(start: int, stop: int, offsets: Array, distances: Array, ids: Array, room: Array) -> int:
-    """Sort each query's hits. `room` holds the four arrays of a `Pile` that is long enough for any."""
-    pile = Pile(*room)
+def sort_matches(start: int, stop: int, offsets: Array, distances: Array, ids: Array, pile: Pile) -> int:
+    """Sort each query's hits. `pile` is long enough for any."""
     for query in range(start, stop):
         first, count = offsets[query], offsets[query + 1] - offsets[query]
         for hit in range(count):

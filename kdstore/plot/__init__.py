@@ -1,15 +1,15 @@
 """Pictures of an index: its points, its partition, and a query with its neighbours. Needs matplotlib."""
 
-import io
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kdstore.common.messages import show
-from kdstore.errors import InputError, from_os_error, import_extra
+from kdstore.errors import InputError, import_extra
 from kdstore.index import Index
 from kdstore.plot.drawing import draw
 from kdstore.plot.scene import compose
+from kdstore.system import files
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -52,9 +52,6 @@ def save(index: Index, path: str | os.PathLike[str], **options: Any) -> None:
     from matplotlib.figure import Figure
 
     ax = options.pop("ax", None) or Figure(**_FIGURE).add_subplot()  # type: ignore[arg-type]
-    picture = io.BytesIO()  # so that a failure to draw leaves an older file alone
-    plot(index, ax=ax, **options).figure.savefig(picture, format=kind, dpi=120, bbox_inches="tight")  # type: ignore[union-attr]
-    try:
-        Path(path).write_bytes(picture.getvalue())
-    except OSError as error:
-        raise from_os_error(error, f"write {path}") from error
+    figure: Any = plot(index, ax=ax, **options).figure
+    with files.writing(path, index._store.access) as file:
+        figure.savefig(file, format=kind, dpi=120, bbox_inches="tight")

@@ -6,13 +6,15 @@ spots, with a row of NaN wherever it breaks. A *cell* is the low and high corner
 
 import itertools
 import math
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 
-from kdstore.common.messages import listing, show
+from kdstore.common.messages import harmless, listing, show
 from kdstore.errors import InputError
-from kdstore.space import EARTH_RADIUS, Space
+from kdstore.io.model import Chunk, row_namer
+from kdstore.space import Flat, Space, Sphere
 from kdstore.tree.outline import Node
 from kdstore.view import View
 
@@ -21,15 +23,20 @@ _TURN = np.linspace(0, 2 * np.pi, 361)
 
 def chart_for(view: View, axes: Any) -> "Chart":
     space = view.space
-    if axes is None:
-        usual = [1 - space.latitude_axis, space.latitude_axis] if space.is_sphere else [0, 1][: space.dim]
-        return (Globe if space.is_sphere else Chart)(space, usual)
-    given = list(axes) if isinstance(axes, list | tuple | np.ndarray) else [axes]
+    shown = None if axes is None else _shown(view, axes)
+    if isinstance(space, Sphere):
+        return Globe(space, shown or [1 - space.latitude_axis, space.latitude_axis])
+    assert isinstance(space, Flat)
+    return Plane(space, shown or [0, 1][: space.dim])
+
+
+def _shown(view: View, axes: Any) -> list[int]:
+    space, given = view.space, list(axes) if isinstance(axes, list | tuple | np.ndarray) else [axes]
     shown = [_axis_number(view, axis) for axis in given]
     if len(shown) != min(space.dim, 2) or len(set(shown)) < len(shown):
         needed = "two different coordinates" if space.dim > 1 else "the one coordinate"
         raise InputError(f"axes must be {needed} of {listing(space.axes)}, not {show(axes)}")
-    return (Globe if space.is_sphere else Chart)(space, shown)
+    return shown
 
 
 def _axis_number(view: View, axis: Any) -> int:
@@ -43,33 +50,76 @@ def _axis_number(view: View, axis: Any) -> int:
     )
 
 
-class Chart:
-    """Flat space, projected onto two axes. With one dimension, the points lie along the line `up = 0`."""
+class Chart(ABC):
+    space: Space
+    covering_norm: float  # the `p` of a ball that covers a square of the page
+    has_filled_balls: bool  # whether the inside of a ball's curve is always the inside of the ball
 
     def __init__(self, space: Space, shown: list[int]) -> None:
         self.space, self.shown = space, shown
-        self.labels = [space.axes[axis] for axis in shown]
+        self.labels = [harmless(space.axes[axis]) for axis in shown]
         self.periods = [space.period[axis] if len(space.period) else math.inf for axis in shown]
 
-    def face(self, points: np.ndarray) -> None:
-        """Turn so that these points aren't parted by an edge of the page."""
-
-    def spots(self, points: np.ndarray) -> np.ndarray:
-        spots = np.zeros((len(points), 2))
-        spots[:, : len(self.shown)] = (self.space.wrap(points) if len(self.space.period) else points)[:, self.shown]
-        return spots
+    def face(self, points: np.ndarray) -> None:  # noqa: B027
+        """Turn so that these points aren't parted by an edge of the page, if the chart can."""
 
     def shifts(self) -> np.ndarray:
         """Return the offsets at which the page repeats itself, none first."""
         steps = [[0.0] if length == math.inf else [0.0, -length, length] for length in [*self.periods, math.inf][:2]]
         return np.array(list(itertools.product(*steps)))
 
+    @abstractmethod
+    def spots(self, points: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def outer_spots(self, root: Node) -> np.ndarray:
+        """Return spots that a picture must hold to show all of a tree, as far as its root tells."""
+
+    @abstractmethod
     def aspect(self, limits: np.ndarray) -> float:
         """Return the height on the page of a unit up, over the width of a unit across."""
+
+    @abstractmethod
+    def ball(self, point: np.ndarray, radius: float, p: float) -> np.ndarray:
+        """Return a ball's rim."""
+
+    @abstractmethod
+    def around(self, point: np.ndarray, radius: float) -> np.ndarray:
+        """Return spots whose bounding box holds everything within `radius` of `point`."""
+
+    @abstractmethod
+    def root_cell(self, root: Node, limits: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def cut(self, cell: np.ndarray, axis: int, value: float, depth: int) -> np.ndarray | None:
+        """Return the curve along which a split parts its cell, or None if it can't be seen."""
+
+    def is_near(self, node: Node, point: np.ndarray, radius: float) -> bool:
+        """Return whether a node reaches into a square of the page around `point`."""
+        placed = self.space.place(Chunk(np.array([point]), None, row_namer())).points
+        to_corners = radius if self.covering_norm == math.inf else radius * 1.5
+        return bool(self.space.gaps(placed, node.low, node.high, self.covering_norm)[0] <= to_corners)
+
+
+class Plane(Chart):
+    """Flat space, projected onto two axes. With one dimension, the points lie along the line `up = 0`."""
+
+    space: Flat
+    covering_norm, has_filled_balls = math.inf, True
+
+    def spots(self, points: np.ndarray) -> np.ndarray:
+        spots = np.zeros((len(points), 2))
+        spots[:, : len(self.shown)] = self.space.wrap(points)[:, self.shown]
+        return spots
+
+    def outer_spots(self, root: Node) -> np.ndarray:
+        return self.spots(np.array([root.low, root.high], float))
+
+    def aspect(self, limits: np.ndarray) -> float:
         return 1.0
 
     def ball(self, point: np.ndarray, radius: float, p: float) -> np.ndarray:
-        """Return a ball's rim. A p-norm ball projects to the p-norm ball of the same radius."""
+        """A p-norm ball projects to the p-norm ball of the same radius."""
         rim = np.column_stack([np.cos(_TURN), np.sin(_TURN)])
         rim /= np.abs(rim).max(axis=1, keepdims=True)  # a square, so that no power overflows
         rim /= np.linalg.norm(rim, p, axis=1, keepdims=True)
@@ -78,15 +128,7 @@ class Chart:
         return self.spots(point[None]) + radius * rim
 
     def around(self, point: np.ndarray, radius: float) -> np.ndarray:
-        """Return spots whose bounding box holds everything within `radius` of `point`."""
         return self.ball(point, radius, math.inf)
-
-    def is_near(self, node: Node, point: np.ndarray, radius: float) -> bool:
-        offsets = np.abs(point - (node.low + node.high) / 2)
-        if len(self.space.period):
-            offsets %= self.space.period
-            offsets = np.minimum(offsets, self.space.period - offsets)
-        return bool((offsets <= radius + (node.high - node.low) / 2).all())
 
     def root_cell(self, root: Node, limits: np.ndarray) -> np.ndarray:
         cell = np.array([root.low, root.high], float)
@@ -96,7 +138,6 @@ class Chart:
         return cell
 
     def cut(self, cell: np.ndarray, axis: int, value: float, depth: int) -> np.ndarray | None:
-        """Return the curve along which a split parts its cell, or None if it can't be seen."""
         if axis not in self.shown:
             return None
         if len(self.shown) == 1:
@@ -109,11 +150,13 @@ class Chart:
 class Globe(Chart):
     """Longitude against latitude. The tree splits unit vectors by planes, which cut the sphere along circles."""
 
-    def __init__(self, space: Space, shown: list[int]) -> None:
+    space: Sphere
+    covering_norm, has_filled_balls = 2, False
+
+    def __init__(self, space: Sphere, shown: list[int]) -> None:
         super().__init__(space, shown)
         self._up = shown.index(space.latitude_axis)
-        self._west = -180.0 if space.name == "earth" else 0.0
-        self._radius = EARTH_RADIUS if space.name == "earth" else math.degrees(1)
+        self._west, self._radius = space.west, space.radius
 
     def face(self, points: np.ndarray) -> None:
         longitudes = points[:, 1 - self.space.latitude_axis]
@@ -149,8 +192,8 @@ class Globe(Chart):
         ends[:, self._up] = np.clip(ends[:, self._up] + np.degrees([-radius, radius]) / self._radius, -90, 90)
         return np.vstack([self.ball(point, radius, 2), ends])
 
-    def is_near(self, node: Node, point: np.ndarray, radius: float) -> bool:
-        return super().is_near(node, self._vector(point), 1.5 * radius / self._radius)  # 1.5 reaches the corners
+    def outer_spots(self, root: Node) -> np.ndarray:
+        return np.empty((0, 2))
 
     def root_cell(self, root: Node, limits: np.ndarray) -> np.ndarray:
         margin = 0.05 * (root.high - root.low).max()

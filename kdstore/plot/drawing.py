@@ -82,7 +82,7 @@ def _draw_query(scene: Scene, query: Query, ax: "Axes") -> None:
         ax.scatter(across, up, size, linewidths=0, gid="neighbors", label=label, **style)
         for rim in chart.ball(query.point, query.radius, query.p) + chart.shifts()[:, None]:
             ax.plot(*rim.T, linewidth=1.3, gid="ball", **style)
-            if not chart.space.is_sphere:  # there, the inside of the curve may be the outside of the ball
+            if chart.has_filled_balls:
                 ax.fill(*rim.T, alpha=0.1, linewidth=0, color=_QUERY_COLOR)
     snug: dict[str, Any] = {"borderaxespad": 0.1, "handlelength": 1, "handletextpad": 0.4, "columnspacing": 1}
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False, fontsize=9, **snug)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kdstore.common import options
+from kdstore.common.messages import counted
 from kdstore.errors import InputError
 from kdstore.index import Index
 from kdstore.plot.charts import Chart, chart_for
@@ -56,16 +57,19 @@ def compose(index: Index, point: Any, k: int, p: float, axes: Any, depth: int | 
     if query is None or len(index) <= FEW or not _is_too_small(chart, query, limits):
         nodes = _nodes(index, depth, 6 if index.dim <= 2 else 4, lambda _: True)
     else:
-        rows, reach = _surroundings(index, point, query)
+        rows, reach = _surroundings(index, point, query, chart)
         points, note = _points(rows), ", zoomed in on the query"
         chart.face(points)
         limits = _limits(chart, chart.around(query.point, reach), 0)
         nodes = _nodes(index, depth, 40, lambda node: chart.is_near(node, query.point, reach))
 
     segments = len(index._view.segments)
-    title = f"{len(index):,} point{'s' * (len(index) != 1)}" + f" in {index.dim}-D" * (index.dim > 2)
-    title += f", {segments} segments" * (segments > 1) + note
-    return Scene(chart, limits, points, rows.ids, _cuts(chart, nodes, limits), query, title)
+    title = counted(len(index))
+    if index.dim > 2:
+        title += f" in {index.dim}-D"
+    if segments > 1:
+        title += f", {segments} segments"
+    return Scene(chart, limits, points, rows.ids, _cuts(chart, nodes, limits), query, title + note)
 
 
 def _points(rows: Records) -> np.ndarray:
@@ -95,8 +99,8 @@ def _limits(chart: Chart, spots: np.ndarray, margin: float) -> np.ndarray:
 
 def _whole_limits(index: Index, chart: Chart, points: np.ndarray, query: Query | None) -> np.ndarray:
     spots = [chart.spots(points)]
-    if not chart.space.is_sphere and len(points) < len(index):  # a sample misses outliers
-        spots += [chart.spots(np.array([root.low, root.high], float)) for root in index.nodes(0)]
+    if len(points) < len(index):  # a sample misses outliers
+        spots += [chart.outer_spots(root) for root in index.nodes(0)]
     if query is not None:
         spots.append(chart.around(query.point, query.radius))
     limits = _limits(chart, np.vstack(spots), 0.1 if len(index) <= FEW else 0.03)  # room for labels
@@ -112,9 +116,9 @@ def _is_too_small(chart: Chart, query: Query, limits: np.ndarray) -> bool:
     return bool(shares.min() < SMALLEST_BALL)
 
 
-def _surroundings(index: Index, point: Any, query: Query) -> tuple[Records, float]:
+def _surroundings(index: Index, point: Any, query: Query, chart: Chart) -> tuple[Records, float]:
     """Return the rows around a query, and how far from it to show: a few leaves, if the ball stays visible."""
-    near = index.nearest(point, min(SAMPLE, len(index)), p=2 if index.layout.space != "flat" else math.inf)
+    near = index.nearest(point, min(SAMPLE, len(index)), p=chart.covering_norm)
     distances = near.distances.reshape(-1)
     reach = distances[min(2 * FEW, len(distances) - 1)] or distances[-1] or 1.0
     if query.radius:

@@ -8,8 +8,8 @@ import numpy as np
 from kdstore.filter.selection import Selection
 from kdstore.kernels.arguments import FIRST_CHILD, LEAF_SIZE, TWIG
 from kdstore.results import Records
+from kdstore.store.groups import dead_bytes
 from kdstore.store.manifest import FORMAT_VERSION
-from kdstore.store.snapshot import dead_bytes
 from kdstore.tree.segment import Segment, is_open
 from kdstore.view import Held, View
 
@@ -46,13 +46,12 @@ def bounds(view: View) -> np.ndarray:
     """Return the low and high corners of the live points. Deletes and the sphere make this read them all."""
     space, corners = view.space, [np.full((2, view.space.dim), np.nan)]
     for segment in view.segments:
-        if not space.is_sphere and not segment.deleted:
+        if not space.coordinate_columns and not segment.deleted:
             corners.append(segment.bounds)
             continue
         for slab in segment.slabs(PIECE_BYTES):
             if len(slots := segment.open_slots(segment.live_masks, slab)):
-                degrees = [segment.arrays[f"column_{axis}"][slots] for axis in range(2) if space.is_sphere]
-                points = np.column_stack(degrees) if degrees else segment.points_at(slots)
+                points = view.coordinates(segment, slots)
                 corners.append(np.array([points.min(axis=0), points.max(axis=0)]))
     return np.array([np.fmin.reduce(corners)[0], np.fmax.reduce(corners)[1]])
 

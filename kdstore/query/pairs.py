@@ -8,7 +8,7 @@ import numpy as np
 from kdstore.common import options
 from kdstore.errors import InputError
 from kdstore.filter.selection import Selection
-from kdstore.kernels.toolchain.native import bind
+from kdstore.kernels import calls
 from kdstore.results import Pairs
 from kdstore.system.limits import require_room
 from kdstore.system.threads import share_out
@@ -49,7 +49,7 @@ class PairsRequest:
                 yield segment.ids_at(slab), RangeSearch(scope, metric, regions, self._workers)
 
     def _name_left(self, ids: np.ndarray, found: Found, left: np.ndarray) -> None:
-        call = bind("ranges.name_pairs", found.offsets, ids, int(self._is_own), left, found.ids)
+        call = calls.name_pairs(found.offsets, self._is_own, query_ids=ids, left=left, right=found.ids)
         share_out(lambda: call, len(ids), self._workers, grain=256)
 
     def _pairs(self, left: np.ndarray, right: np.ndarray, distances: Any) -> Pairs:

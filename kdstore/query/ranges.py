@@ -11,8 +11,8 @@ from kdstore.filter.selection import Selection
 from kdstore.io import Chunk, Source
 from kdstore.io.model import row_namer
 from kdstore.kernels.arguments import Metric, Regions
-from kdstore.results import Matches, Records
-from kdstore.space.boxes import DegreeBoxes, tree_boxes
+from kdstore.results import Matches
+from kdstore.space.base import BoxTest
 from kdstore.system.limits import require_room
 from kdstore.tree.search.ranges import Found, RangeSearch, regions_of
 from kdstore.view import View
@@ -21,12 +21,12 @@ WAVE = 1 << 18  # queries streamed at a time
 Refinement = Callable[[int, Found], np.ndarray]  # given the first query's number, which of some hits stay
 
 
-class Shapes(NamedTuple):
+class Areas(NamedTuple):
     """Some balls or boxes, in the tree's coordinates."""
 
     metric: Metric
     regions: Regions
-    degrees: DegreeBoxes | None = None
+    exact: BoxTest | None = None
 
 
 class RangeRequest:
@@ -34,7 +34,7 @@ class RangeRequest:
         self._view, self._workers, self._sort = view, options.worker_count(workers), options.flag("sort", sort)
         self._selection = Selection(view, where, self._workers)
 
-    def balls(self, source: Source, radius: Any, p: Any, whole: bool) -> Iterator[Shapes]:
+    def balls(self, source: Source, radius: Any, p: Any, whole: bool) -> Iterator[Areas]:
         """Check the arguments now, and return the balls: all together if `whole`, or else as they are read."""
         space, radii, exponent = self._view.space, self._view.space.radii(radius), self._view.space.exponent(p)
 
@@ -44,7 +44,7 @@ class RangeRequest:
                     f"there are {len(radii):,} radii; give one, or one for each of the {queries:,} queries"
                 )
 
-        def shapes() -> Iterator[Shapes]:
+        def areas() -> Iterator[Areas]:
             done = 0
             for points, tiny in [space.place_all(source, self._workers)] if whole else map(space.place, source):
                 metric, step = (
@@ -56,34 +56,34 @@ class RangeRequest:
                     done += len(wave)
                     if radii.ndim and (whole or done > len(radii)):
                         check_count(done)
-                    yield Shapes(metric, regions_of(wave, wave, own))
+                    yield Areas(metric, regions_of(wave, wave, own))
             check_count(done)
 
         check_count(source.rows)
-        return shapes()
+        return areas()
 
-    def boxes(self, low: Source, high: Source) -> Shapes:
+    def boxes(self, low: Source, high: Source) -> Areas:
         corners = [Chunk(np.concatenate([chunk.points for chunk in side]), None, row_namer()) for side in (low, high)]
-        lows, highs, degrees = tree_boxes(self._view.space, *corners)
-        return Shapes(self._view.space.metric(None), regions_of(lows, highs), degrees)
+        lows, highs, exact = self._view.space.boxes(*corners)
+        return Areas(self._view.space.metric(None), regions_of(lows, highs), exact)
 
-    def _plan(self, shapes: Shapes) -> tuple[RangeSearch, list[Refinement]]:
+    def _plan(self, areas: Areas) -> tuple[RangeSearch, list[Refinement]]:
         """Return a search, and the tests that its hits have yet to pass."""
-        view, selection, queries = self._view, self._selection, len(shapes.regions.low)
+        view, selection, queries = self._view, self._selection, len(areas.regions.low)
         refinements: list[Refinement] = []
-        if degrees := shapes.degrees:
+        if exact := areas.exact:
 
-            def is_in_degrees(first: int, found: Found) -> np.ndarray:
-                rows, up = Records(view, found.ids)._read_with(self._workers), view.space.latitude_axis
+            def is_in_box(first: int, found: Found) -> np.ndarray:
+                points = view.points(view.locate(found.ids, self._workers), len(found.ids))
                 boxes = np.repeat(np.arange(first, first + len(found.offsets) - 1), np.diff(found.offsets))
-                return degrees.contain(boxes, rows[view.space.axes[up]], rows[view.space.axes[1 - up]])
+                return exact.contain(boxes, points)
 
-            refinements.append(is_in_degrees)
+            refinements.append(is_in_box)
         if selection.is_cheaper_afterwards(queries):
-            plain = RangeSearch(view.scope, shapes.metric, shapes.regions, self._workers)
+            plain = RangeSearch(view.scope, areas.metric, areas.regions, self._workers)
             if selection.is_cheaper_afterwards(int(plain.count().sum())):
                 return plain, [*refinements, lambda _, found: selection.test_ids(found.ids)]
-        return RangeSearch(selection.scope(queries), shapes.metric, shapes.regions, self._workers), refinements
+        return RangeSearch(selection.scope(queries), areas.metric, areas.regions, self._workers), refinements
 
     def _finish(self, first: int, found: Found, refinements: list[Refinement]) -> Found:
         for refinement in refinements:
@@ -92,30 +92,30 @@ class RangeRequest:
             found.sort(self._workers)
         return found
 
-    def count(self, all_shapes: Iterable[Shapes]) -> np.ndarray:
+    def count(self, all_areas: Iterable[Areas]) -> np.ndarray:
         all_counts = []
-        for shapes in all_shapes:
-            search, refinements = self._plan(shapes)
-            counts = np.zeros(len(shapes.regions.low), np.int64) if refinements else search.count()
+        for areas in all_areas:
+            search, refinements = self._plan(areas)
+            counts = np.zeros(len(areas.regions.low), np.int64) if refinements else search.count()
             for queries, found in search.pieces() if refinements else ():
                 counts[queries] += np.diff(self._finish(queries.start, found, refinements).offsets)
             all_counts.append(counts)
         return np.concatenate(all_counts)
 
-    def collect(self, shapes: Shapes, streaming_form: str) -> Matches:
-        search, refinements = self._plan(shapes)
+    def collect(self, areas: Areas, streaming_form: str) -> Matches:
+        search, refinements = self._plan(areas)
         counts = search.count()
         hits = int(counts.sum())
         sorting = 32 * int(counts.max(initial=0)) * min(self._workers, len(counts)) if self._sort else 0
-        each = 96 if refinements else 16 if len(shapes.regions.radii) else 8
+        each = 96 if refinements else 16 if len(areas.regions.radii) else 8
         require_room(each * hits + sorting, f"{hits:,} hits", streaming_form)
         return Matches(self._view, *self._finish(0, search.collect(counts), refinements))._read_with(self._workers)
 
-    def stream(self, all_shapes: Iterable[Shapes]) -> Iterator[Matches]:
+    def stream(self, all_areas: Iterable[Areas]) -> Iterator[Matches]:
         done = 0
-        for shapes in all_shapes:
-            search, refinements = self._plan(shapes)
+        for areas in all_areas:
+            search, refinements = self._plan(areas)
             for queries, found in search.pieces():
                 kept = self._finish(queries.start, found, refinements)
                 yield Matches(self._view, *kept, done + queries.start)._read_with(self._workers)
-            done += len(shapes.regions.low)
+            done += len(areas.regions.low)

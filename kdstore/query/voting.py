@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kdstore.kernels.toolchain.native import bind
+from kdstore.kernels import calls
 from kdstore.system.threads import share_out
 
 WEIGHTS = ("uniform", "distance")
@@ -27,7 +27,7 @@ def elect(classes: np.ndarray, weights: np.ndarray, class_count: int, ties: str 
     """Return each row's winning class, or -1 if it has no weight. Classes are numbered in label order."""
     classes, weights = np.ascontiguousarray(classes, np.int64), np.ascontiguousarray(weights, np.float64)
     winners, totals = np.empty(len(classes), np.int64), np.zeros(max(class_count, 1))
-    call = bind("votes.elect", classes.shape[1], classes, weights, int(ties == "nearest"), totals, winners)
+    call = calls.elect(classes, ties == "nearest", weights=weights, totals=totals, winners=winners)
     share_out(lambda: call, len(classes), workers=1, grain=1024)
     return winners
 

@@ -1,7 +1,6 @@
 """Groups of arrays, as stored and as about to be written, and their checksums."""
 
 import math
-import mmap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,11 +9,13 @@ import numpy as np
 import xxhash
 
 from kdstore.errors import CorruptIndexError
-from kdstore.store.manifest import Entry
+from kdstore.store.manifest import Entry, State
+from kdstore.system.mapping import NORMAL, RANDOM, FileMap
 
 CHECKSUMS = "checksums"
 BLOCK = 256 << 10  # bytes under one checksum
 COPY_PIECE = 8 << 20
+WORTH_READING_AHEAD = 256 << 10  # bytes. In a smaller group, the system would mostly read its neighbours
 
 
 class Shape(NamedTuple):
@@ -84,7 +85,7 @@ class Group:
     entry: Entry
     arrays: dict[str, np.ndarray]
     path: str = "the index"
-    mapping: mmap.mmap | None = field(default=None, repr=False)
+    mapping: FileMap | None = field(default=None, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "mapping": None}
@@ -107,8 +108,8 @@ class Group:
 
     def expect(self, bulk: bool) -> None:
         """Tell the system whether reads will cover much of the group, or a few scattered pages."""
-        if self.mapping is not None:
-            self.mapping.madvise(mmap.MADV_NORMAL if bulk else mmap.MADV_RANDOM)
+        if self.mapping is not None and self.mapping.size > WORTH_READING_AHEAD:
+            self.mapping.advise(NORMAL if bulk else RANDOM)
 
     def check(self) -> None:
         """Compare every block with its checksum. Do this before copying a group, or damage gets signed."""
@@ -142,3 +143,18 @@ def _aligned_bytes(size: int) -> np.ndarray:
     """Return memory that starts on a cache line, as arrays in the file do."""
     room = np.empty(size + 64, np.uint8)
     return room[-room.ctypes.data % 64 :][:size]
+
+
+class Snapshot(NamedTuple):
+    state: State
+    groups: dict[str, Group]
+    file_bytes: int = 0
+    inode: tuple[int, int] | None = None
+    superblock: bytes | None = None  # None if other HDF5 software wrote to the file last
+
+
+def dead_bytes(snapshot: Snapshot) -> int:
+    """Return the bytes that no longer belong to any group, less an allowance for HDF5's own metadata."""
+    groups = snapshot.groups.values()
+    metadata = 2048 + len(ascii(snapshot.state.schema)) * 2 + sum(2560 + 512 * len(group.arrays) for group in groups)
+    return max(snapshot.file_bytes - sum(group.nbytes for group in groups) - metadata, 0)

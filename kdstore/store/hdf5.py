@@ -19,9 +19,8 @@ from h5py import h5a, h5d, h5g, h5o, h5p, h5s, h5t
 
 from kdstore.errors import CorruptIndexError, FormatError, KDStoreError, StorageError
 from kdstore.store import manifest, superblock
-from kdstore.store.groups import Draft, Shape
+from kdstore.store.groups import Draft, Shape, Snapshot
 from kdstore.store.manifest import MANIFEST, Entry, State
-from kdstore.store.snapshot import Snapshot
 from kdstore.store.superblock import Superblock, Trailer
 from kdstore.system import signals
 

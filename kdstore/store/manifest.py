@@ -4,9 +4,9 @@ import json
 from typing import Any, NamedTuple
 
 from kdstore.errors import FormatError
+from kdstore.kernels.arguments import LEAF_SIZE
 
 FORMAT_VERSION = 1
-LEAF_SIZE = 32
 MANIFEST = "manifest"
 
 

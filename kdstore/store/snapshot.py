@@ -1,28 +1,18 @@
 """Opens one commit of a file. A reader takes no lock and writes nothing: its mapping is its snapshot."""
 
-import mmap
 import os
-from typing import NamedTuple
 
-import numpy as np
 import xxhash
 
 from kdstore.errors import CorruptIndexError, FormatError
 from kdstore.store import manifest, superblock
-from kdstore.store.groups import Group
-from kdstore.store.manifest import Entry, State
+from kdstore.store.groups import Group, Shape, Snapshot
+from kdstore.store.manifest import Entry
 from kdstore.store.superblock import Superblock, Trailer
+from kdstore.system import mapping
+from kdstore.system.mapping import FileMap
 
-MAX_MAPPINGS = 32  # for one snapshot's groups. Each holds a file descriptor
 READS = 3  # of a superblock: a read can overlap a writer's flip, and see half of it
-
-
-class Snapshot(NamedTuple):
-    state: State
-    groups: dict[str, Group]
-    file_bytes: int = 0
-    inode: tuple[int, int] | None = None
-    superblock: bytes | None = None  # None if other HDF5 software wrote to the file last
 
 
 def inode_of(status: os.stat_result) -> tuple[int, int]:
@@ -84,31 +74,21 @@ def read_snapshot(descriptor: int, path: str, known: Snapshot | None = None) -> 
     status = os.fstat(descriptor)
     inode = inode_of(status)
     mapped = known.groups if known and known.inode == inode and known.state.uuid == state.uuid else {}
-    if len({group.mapping for group in mapped.values()}) >= MAX_MAPPINGS:
-        mapped = {}
-    mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-    mapping.madvise(mmap.MADV_RANDOM)
-    groups = {
-        name: mapped[name] if name in mapped and mapped[name].entry == entry else _view(mapping, name, entry, path)
-        for name, entry in entries.items()
-    }
+    groups = {}
+    for name, entry in entries.items():
+        is_known = name in mapped and mapped[name].entry == entry
+        groups[name] = mapped[name] if is_known else _mapped(descriptor, status.st_size, name, entry, path)
     return Snapshot(state, groups, status.st_size, inode, trailer.superblock if trailer else None)
 
 
-def _view(mapping: mmap.mmap, name: str, entry: Entry, path: str) -> Group:
-    try:
-        arrays = {
-            array: np.ndarray(shape, dtype, mapping, offset)
-            for array, (dtype, shape, offset) in entry.arrays.items()
-            if dtype[1] in "uif"
-        }
-    except (TypeError, ValueError):
-        raise CorruptIndexError(f"{path} is damaged: /{name} reaches past the end of the file") from None
-    return Group(name, entry, arrays, path, mapping)
-
-
-def dead_bytes(snapshot: Snapshot) -> int:
-    """Return the bytes that no longer belong to any group, less an allowance for HDF5's own metadata."""
-    groups = snapshot.groups.values()
-    metadata = 2048 + len(ascii(snapshot.state.schema)) * 2 + sum(2560 + 512 * len(group.arrays) for group in groups)
-    return max(snapshot.file_bytes - sum(group.nbytes for group in groups) - metadata, 0)
+def _mapped(descriptor: int, file_bytes: int, name: str, entry: Entry, path: str) -> Group:
+    """Give a group a map of its own, so that reading ahead in one doesn't make the system do so in the others."""
+    shapes = {array: Shape(place[0], tuple(place[1])) for array, place in entry.arrays.items()}
+    spans = [(place[2], place[2] + size) for array, place in entry.arrays.items() if (size := shapes[array].nbytes)]
+    start, stop = min(spans, default=(0, 0))[0], max((stop for _, stop in spans), default=0)
+    if stop > file_bytes or any(shape.dtype[1] not in "uif" for shape in shapes.values()):
+        raise CorruptIndexError(f"{path} is damaged: /{name} reaches past the end of the file, or isn't numbers")
+    file_map = FileMap(descriptor, start, stop)
+    file_map.advise(mapping.RANDOM)
+    arrays = {array: file_map.view(entry.arrays[array][2], shape, dtype) for array, (dtype, shape) in shapes.items()}
+    return Group(name, entry, arrays, path, file_map)

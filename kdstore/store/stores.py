@@ -2,15 +2,17 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from kdstore.errors import CorruptIndexError, MissingFileError, StaleIndexError
+from kdstore.errors import CorruptIndexError, MissingFileError, StaleIndexError, StorageError
 from kdstore.store import superblock
-from kdstore.store.groups import Draft, Group
+from kdstore.store.groups import Draft, Group, Snapshot
 from kdstore.store.manifest import State
-from kdstore.store.snapshot import Snapshot, damaged_end, inode_of, read_snapshot
+from kdstore.store.snapshot import damaged_end, inode_of, read_snapshot
 from kdstore.system import disk
+from kdstore.system.access import PRIVATE, Access, access_of
+from kdstore.system.files import NewFile, Place
 from kdstore.system.lock import writer_lock
 
 if TYPE_CHECKING:
@@ -24,6 +26,8 @@ DROP_LAG = 64 << 20
 class MemoryStore:
     path: str | None = None
     folder: str | None = None  # for spill files
+    can_reclaim = True
+    access: Sequence[Access] = ()
 
     def newest(self, known: Snapshot) -> Snapshot:
         return known
@@ -32,7 +36,9 @@ class MemoryStore:
     def writing(self, known: Snapshot, timeout: float) -> Iterator[Snapshot]:
         yield known
 
-    def create(self, state: State, drafts: list[Draft], overwrite: bool, timeout: float) -> Snapshot:
+    def create(
+        self, state: State, drafts: list[Draft], overwrite: bool, timeout: float, sources: Sequence[Access] = ()
+    ) -> Snapshot:
         return Snapshot(state, {draft.name: Group.in_memory(draft) for draft in drafts})
 
     def commit(self, old: Snapshot, state: State, keep: list[str], drafts: list[Draft]) -> Snapshot:
@@ -59,6 +65,18 @@ class FileStore:
         """The folder for spill files: beside the index, since /tmp is often RAM."""
         return os.path.dirname(os.path.realpath(self.path))
 
+    @property
+    def access(self) -> Sequence[Access]:
+        """What a file that is made from this one may allow at most."""
+        with disk.explained(f"read {self.path}"):
+            return [access_of(self.path) or PRIVATE]
+
+    @property
+    def can_reclaim(self) -> bool:
+        """Whether a new file may take this one's place. That would leave its other hard links behind."""
+        with disk.explained(f"read {self.path}"):
+            return os.stat(self.path).st_nlink == 1
+
     @contextlib.contextmanager
     def _opened(self, flags: int) -> Iterator[int]:
         with disk.explained(f"{'read' if flags == os.O_RDONLY else 'write to'} {self.path}"):
@@ -78,8 +96,12 @@ class FileStore:
     @contextlib.contextmanager
     def writing(self, known: Snapshot, timeout: float) -> Iterator[Snapshot]:
         """Hold the writer lock, and yield the newest commit."""
-        with writer_lock(os.path.realpath(self.path), timeout):
-            yield self.newest(known, os.O_RDWR)
+        with writer_lock(self.path, timeout):
+            snapshot = self.newest(known, os.O_RDWR)
+            if snapshot.state != self._durable:
+                with disk.explained(f"write to {self.path}"), Place(os.path.realpath(self.path)) as place:
+                    place.clear_leftovers()
+            yield snapshot
 
     @contextlib.contextmanager
     def _unchanged(self, old: Snapshot) -> Iterator[int]:
@@ -96,51 +118,67 @@ class FileStore:
             _mend(descriptor, old)
             yield descriptor
 
-    def create(self, state: State, drafts: list[Draft], overwrite: bool, timeout: float) -> Snapshot:
+    def create(
+        self, state: State, drafts: list[Draft], overwrite: bool, timeout: float, sources: Sequence[Access] = ()
+    ) -> Snapshot:
         """Write a whole new file, and put it in place at once."""
-        # Without the lock, a writer in the middle of a rebalance could put the old index back.
-        return self._write_file(state, drafts, overwrite, writer_lock(os.path.realpath(self.path), timeout))
+        with self._new_file(state, drafts, sources) as (file, snapshot):
+            if overwrite and os.path.exists(self.path):
+                with writer_lock(self.path, timeout):  # or a writer in a rebalance could put the old index back
+                    file.publish(overwrite=True)
+            else:
+                file.publish(overwrite=False)
+        return snapshot
 
     def rewrite(self, old: Snapshot, state: State, drafts: list[Draft]) -> Snapshot:
-        """Commit `drafts` alone, in a new file. This is how space is reclaimed: readers keep the old one."""
+        """Commit `drafts` alone, in a new file if that is allowed. This is how space is reclaimed."""
+        return self._replace(old, state, drafts) if self.can_reclaim else self.commit(old, state, [], drafts)
+
+    def _replace(self, old: Snapshot, state: State, drafts: list[Draft]) -> Snapshot:
+        """Put a new file in the place of `old`, which its readers keep. The writer lock stays with the old one."""
         from kdstore.store import hdf5
 
+        if not self.can_reclaim:
+            raise StorageError(
+                f"{self.path} was laid out by other software, so a change needs a new file, "
+                "which its other hard links wouldn't share; remove those, or change a copy"
+            )
         with self._unchanged(old) as descriptor:
             hdf5.refuse_additions(descriptor, old, self.path)
-        return self._write_file(state, drafts, True, self._unchanged(old))
+        with self._new_file(state, drafts, ()) as (file, snapshot), self._unchanged(old):
+            file.publish(overwrite=True)
+        return snapshot
 
-    def _write_file(
-        self, state: State, drafts: list[Draft], overwrite: bool, guard: contextlib.AbstractContextManager[object]
-    ) -> Snapshot:
-        """`guard` is entered once the file is complete, and held while it takes its name."""
+    @contextlib.contextmanager
+    def _new_file(
+        self, state: State, drafts: list[Draft], sources: Sequence[Access]
+    ) -> Iterator[tuple[NewFile, Snapshot]]:
+        """Yield a complete file, for the block to publish."""
         from kdstore.store import hdf5
 
-        self._durable, real_path = None, os.path.realpath(self.path)
-        with disk.explained(f"write {self.path}"), disk.Folder(real_path) as folder, disk.NewFile(folder) as file:
+        self._durable = None
+        with disk.explained(f"write {self.path}"), NewFile(os.path.realpath(self.path), sources) as file:
             staged = hdf5.stage(file.descriptor, self.path, None, state, [], drafts)
             _fill(file.descriptor, staged, drafts)
             disk.write(file.descriptor, staged.superblock, 0)
             snapshot = read_snapshot(file.descriptor, self.path)
             file.seal()
-            with guard:
-                file.publish(overwrite)
+            yield file, snapshot
         self._durable = snapshot.state
-        return snapshot
 
     def commit(self, old: Snapshot, state: State, keep: list[str], drafts: list[Draft]) -> Snapshot:
         """Add `drafts` after the end of the file, then flip the superblock to a root that includes them."""
         from kdstore.store import hdf5
 
         if old.superblock is None:  # laid out by h5repack, say, so there may be no superblock to flip
-            return self.rewrite(old, state, [old.groups[name].copy() for name in keep] + drafts)
+            return self._replace(old, state, [old.groups[name].copy() for name in keep] + drafts)
         with self._unchanged(old) as descriptor:
             size = os.fstat(descriptor).st_size
             staged = hdf5.stage(descriptor, self.path, old, state, keep, drafts)
             if old.state != self._durable:
                 # Its writer may have been killed just after a rename, which a power cut would undo.
-                with disk.Folder(os.path.realpath(self.path)) as folder:
-                    folder.clear_leftovers()
-                    folder.sync()
+                with Place(os.path.realpath(self.path)) as place:
+                    place.sync()
             try:
                 _fill(descriptor, staged, drafts)
                 disk.sync(descriptor)

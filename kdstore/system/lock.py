@@ -1,8 +1,9 @@
-"""The writer lock: an `flock` on a file beside the index, which exists only while someone writes."""
+"""Locks on files. They are the system's, so they end with their process and leave nothing behind."""
 
 import contextlib
 import fcntl
 import os
+import struct
 import time
 from collections.abc import Iterator
 
@@ -10,39 +11,48 @@ from kdstore.errors import IndexLockedError
 from kdstore.system import disk, signals
 
 POLL_SECONDS = 0.002
-_open_locks: set["_LockFile"] = set()
+_FIRST_BYTE = struct.Struct("hhqqi4x")  # C's struct flock: kind, whence, start, length and process
+_open_locks: set["FileLock"] = set()
 
 
-class _LockFile:
+class FileLock:
+    """A lock on whichever file `path` names. `open` it, try to `take` it, and always `close` it.
+
+    It has a descriptor of its own: a lock lasts as long as any map that was made through its descriptor.
+    """
+
     def __init__(self, path: str) -> None:
         self._path = path
 
     @signals.deferred()
     def open(self) -> None:
         try:
-            self.descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        except PermissionError:  # another user's, which locks just as well when open for reading
-            self.descriptor = os.open(self._path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            self.descriptor, self._kind = os.open(self._path, os.O_RDWR | os.O_NONBLOCK), fcntl.F_WRLCK
+        except PermissionError:  # it can still be replaced or removed, and this keeps its writers out meanwhile
+            self.descriptor, self._kind = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK), fcntl.F_RDLCK
         _open_locks.add(self)
 
-    def take(self) -> bool:
-        """Try to lock the file. It counts only if its last holder hasn't removed it meanwhile."""
+    def take(self, *, alone: bool = False) -> bool:
+        """Try to lock the file against writers, ours and HDF5's, and if `alone`, against HDF5's readers too.
+
+        HDF5 holds an exclusive `flock` while a file is open for writing, and a shared one while it is open for
+        reading. So a shared one keeps out just its writers. Our own take turns by a lock of another family.
+        """
+        is_shared = hasattr(fcntl, "F_OFD_SETLK") and not alone
         try:
-            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self.descriptor, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            if is_shared:
+                fcntl.fcntl(self.descriptor, fcntl.F_OFD_SETLK, _FIRST_BYTE.pack(self._kind, os.SEEK_SET, 0, 1, 0))
+            # The last holder may have put another file in its place.
             return os.path.samestat(os.fstat(self.descriptor), os.stat(self._path))
         except (BlockingIOError, FileNotFoundError):
             return False
 
     def close(self) -> None:
-        """Let go, and remove the file unless someone else holds it. One with contents was never ours."""
-        if self not in _open_locks:  # it is closed already, or this is a forked child
-            return
-        with signals.deferred():
-            with contextlib.suppress(OSError):
-                if self.take() and not os.fstat(self.descriptor).st_size:
-                    os.unlink(self._path)
-            _open_locks.remove(self)
-            os.close(self.descriptor)
+        if self in _open_locks:  # unless it is closed already, or this is a forked child
+            with signals.deferred():
+                _open_locks.remove(self)
+                os.close(self.descriptor)
 
 
 def _disown_locks() -> None:
@@ -55,26 +65,33 @@ os.register_at_fork(after_in_child=_disown_locks)
 
 
 @contextlib.contextmanager
-def writer_lock(path: str, timeout: float) -> Iterator[None]:
-    """Hold the lock on the index at the real path `path`. The system releases it if the process dies."""
-    folder, name = os.path.split(path)
-    lock_path, deadline = os.path.join(folder, f"{disk.shortened(name)}.lock"), time.monotonic() + timeout
-    while True:
-        file = _LockFile(lock_path)
+def attempt(path: str, *, alone: bool = False) -> Iterator[bool]:
+    """Hold the lock on `path` if it is free, and yield whether it was."""
+    lock = FileLock(path)
+    try:
+        with disk.explained(f"lock {path} for writing"):
+            lock.open()
+            is_held = lock.take(alone=alone)
+        yield is_held
+    finally:
         try:
-            with disk.explained(f"lock {path} for writing"):
-                file.open()
-                is_held = file.take()
+            lock.close()
+        finally:  # Ctrl-C may have struck before the first call could defer it
+            lock.close()
+
+
+@contextlib.contextmanager
+def writer_lock(path: str, timeout: float) -> Iterator[None]:
+    """Be the one writer of the file at `path`, under whatever names it has."""
+    deadline = time.monotonic() + timeout
+    while True:
+        with attempt(path) as is_held:
             if is_held:
                 yield
                 return
-        finally:
-            try:
-                file.close()
-            finally:  # Ctrl-C may have struck before the first call could defer it
-                file.close()
         if time.monotonic() >= deadline:
             raise IndexLockedError(
-                f"another writer has held {path} for over {timeout:g} s; try again, or raise the timeout"
+                f"another writer has held {path} for over {timeout:g} s: kdstore, or HDF5 software such as h5py "
+                "that has it open for writing; close that and try again, or raise the timeout"
             )
         time.sleep(POLL_SECONDS)

@@ -1,10 +1,11 @@
 """Spreads work over threads. They are made per call, so nothing is left over to break a fork."""
 
 import collections
+import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -15,6 +16,8 @@ Call = Callable[[int, int], int]
 LONGEST_PIECE = 0.02  # seconds in one kernel call, so that Ctrl-C is heard
 SHORTEST_PIECE = 1e-4
 WORTH_THREADS = 4e-4  # seconds of work left
+COLD_SLOWDOWN = 20  # how much slower than the rest a first piece can be, on cold caches
+GROWTH = 16  # the most that a piece exceeds the last, whose time may have misled
 
 
 class _Share:
@@ -23,6 +26,7 @@ class _Share:
     def __init__(self, total: int, workers: int, grain: int) -> None:
         self.total, self._workers, self._grain = total, workers, grain
         self.taken = self.outcome = 0
+        self.errors: list[BaseException] = []
         self._lock = threading.Lock()
 
     def pieces(self, call: Call, size: int) -> Iterator[tuple[int, float]]:
@@ -40,8 +44,17 @@ class _Share:
                 self.outcome |= result
             left = self.total - self.taken
             fair = max(left / (2 * self._workers), rate * SHORTEST_PIECE) if self._workers > 1 else left
-            size = (int(min(16 * size, rate * LONGEST_PIECE, fair)) // self._grain + 1) * self._grain
+            size = (int(min(GROWTH * size, rate * LONGEST_PIECE, fair)) // self._grain + 1) * self._grain
             yield size, left / rate
+
+    def help(self, call: Call, size: int) -> None:
+        """Run pieces on a thread of its own, and keep any error for the caller."""
+        try:
+            for _ in self.pieces(call, size):
+                pass
+        except BaseException as error:
+            self.errors.append(error)
+            self.stop()
 
     def stop(self) -> None:
         with self._lock:
@@ -60,34 +73,24 @@ def share_out(make_call: Callable[[], Call], total: int, workers: int, grain: in
     helpers: list[threading.Thread] = []
     try:
         for turn, (size, seconds_left) in enumerate(share.pieces(make_call(), grain)):
-            if not helpers and seconds_left > WORTH_THREADS * (1 if turn else 20) and not _is_alone(workers):
+            worthwhile = WORTH_THREADS if turn else WORTH_THREADS * COLD_SLOWDOWN
+            if not helpers and seconds_left > worthwhile and not _is_alone(workers):
                 for _ in range(min(workers - 1, (total - share.taken) // grain)):
-                    helper = threading.Thread(target=list, args=[share.pieces(make_call(), size)])
-                    helper.start()
-                    helpers.append(helper)
+                    helper = threading.Thread(target=share.help, args=[make_call(), size])
+                    with contextlib.suppress(RuntimeError):  # past the system's limit, fewer do the work
+                        helper.start()
+                        helpers.append(helper)
     finally:
         share.stop()
         for helper in helpers:
             helper.join()
+    if share.errors:
+        raise share.errors[0]
     return share.outcome
 
 
 def _is_alone(workers: int) -> bool:
     return workers == 1 or not threading.main_thread().is_alive()  # no pool can start while Python exits
-
-
-def all_at_once(jobs: Sequence[Callable[[], object]], workers: int) -> None:
-    """Run jobs of about equal length, the caller's thread taking its share."""
-    if _is_alone(workers) or len(jobs) == 1:
-        for job in jobs:
-            job()
-        return
-    with ThreadPoolExecutor(workers - 1) as pool:
-        for first in range(0, len(jobs), workers):
-            others = [pool.submit(job) for job in jobs[first + 1 : first + workers]]
-            jobs[first]()
-            for other in others:
-                other.result()
 
 
 def in_order(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:

@@ -6,18 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kdstore.kernels.arguments import Fixed
-from kdstore.kernels.toolchain.native import bind
-from kdstore.system.threads import Call, all_at_once
+from kdstore.kernels import calls
+from kdstore.kernels.arguments import Grid
+from kdstore.system.threads import Call, in_order
 
 PIECE = 1 << 21  # most rows in one kernel call
 THREAD_ROWS = 1 << 16  # fewest rows that are worth a thread
+ORDER_SAMPLE = 128  # pairs of consecutive points that tell whether a batch is in order already
+NEAR = 1 / 32  # of the batch's extent: a step from one point to the next that keeps the cache warm
+CELL_BITS = 15  # at most. The counts of more cells would leave the cache
 NO_ORDER = np.empty(0, np.uint32)
-
-
-def fixed_dim(dim: int) -> int:
-    """Return `dim` for a kernel. The commonest get unrolled code of their own; the rest share one version."""
-    return Fixed(dim) if dim in (2, 3) else dim
 
 
 class Grouping(NamedTuple):
@@ -34,15 +32,16 @@ def group_by_key(keys: np.ndarray, distinct: int, workers: int, fill: Call | Non
     def count(piece: int) -> None:
         if fill:
             fill(*spans[piece])
-        bind("rows.count_keys", keys, counts[piece])(*spans[piece])
+        calls.count_keys(keys, counts=counts[piece])(*spans[piece])
 
-    all_at_once([functools.partial(count, piece) for piece in range(pieces)], workers)
+    list(in_order(count, range(pieces), workers))
     starts = np.concatenate([[0], np.cumsum(counts.sum(axis=0))])
-    cursors = [starts[:-1].copy()]
-    for earlier in counts[:-1]:
-        cursors.append(cursors[-1] + earlier)
-    calls = [bind("rows.place_rows", keys, own, order) for own in cursors]
-    all_at_once([functools.partial(call, *span) for call, span in zip(calls, spans, strict=True)], workers)
+    cursors = starts[:-1] + np.cumsum(counts, axis=0) - counts
+
+    def place(piece: int) -> None:
+        calls.place_rows(keys, cursors=cursors[piece], order=order)(*spans[piece])
+
+    list(in_order(place, range(pieces), workers))
     return Grouping(order, starts)
 
 
@@ -59,13 +58,13 @@ def _z_order_codes(dim: int, bits: int) -> np.ndarray:
 def spatial_order(points: np.ndarray, workers: int) -> np.ndarray:
     """Return an order that puts nearby points together, or NO_ORDER if they arrive that way."""
     count, dim = points.shape
-    sample = np.arange(0, count - 16, max(count // 128, 1))
+    sample = np.arange(0, count - 16, max(count // ORDER_SAMPLE, 1))
     low, high = points[sample].min(axis=0), points[sample].max(axis=0)
     extent = np.maximum(high - low, 1e-100)
     strides = np.abs(points[sample + 1] - points[sample]).max(axis=1)
-    if np.count_nonzero(strides < extent.max() / 32) > len(sample) * 3 // 4:
+    if np.count_nonzero(strides < extent.max() * NEAR) > len(sample) * 3 // 4:
         return NO_ORDER
-    bits = min(count.bit_length() - 3, 15)
+    bits = min(count.bit_length() - 3, CELL_BITS)  # about eight points to a cell
     codes, cells = _z_order_codes(dim, bits), np.empty(count, np.uint32)
-    grid = (codes.shape[1], low, codes.shape[1] / extent, codes)
-    return group_by_key(cells, 1 << bits, workers, bind("rows.grid_cells", fixed_dim(dim), points, grid, cells)).order
+    grid = Grid(codes.shape[1], low, codes.shape[1] / extent, codes)
+    return group_by_key(cells, 1 << bits, workers, calls.grid_cells(points, grid, cells=cells)).order

@@ -6,17 +6,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kdstore.kernels import calls
 from kdstore.kernels.arguments import DAMAGED, FIRST_CHILD, LEAF_SIZE, LEAF_START, TWIG, Tree
-from kdstore.kernels.toolchain.native import bind
 from kdstore.store.groups import Group
 from kdstore.system.threads import share_out
-from kdstore.tree.grouping import fixed_dim
 from kdstore.tree.rows import Rows
-from kdstore.tree.search.scope import LEAVES_PER_SEEK
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+LEAVES_PER_SEEK = 256  # a scattered read costs about as much as this many leaves read in sequence
 NO_LEAF_MASKS, NO_NODE_MASKS = np.empty(0, np.uint32), np.empty(0, np.uint8)
 
 
@@ -54,7 +53,7 @@ class Segment:
         for run in self.deletes:
             run.check()  # it is read whole anyway, and damage would bring a point back
         for slots in [self.arrays["unused"], *(run.arrays["slots"] for run in self.deletes)]:
-            self.run(bind("slots.close", slots, masks, self.leaves), len(slots))
+            self.run(calls.close_slots(slots, leaf_masks=masks), len(slots))
         return masks
 
     def tree(self, leaf_masks: np.ndarray = NO_LEAF_MASKS, node_masks: np.ndarray = NO_NODE_MASKS) -> Tree:
@@ -66,7 +65,7 @@ class Segment:
         """Return a tree that yields only the slots in `leaf_masks`, and skips subtrees that have none."""
         tree = self.tree(leaf_masks, np.empty(len(self.arrays["links"]), np.uint8))
         self.group.expect(bulk=True)
-        self.run(bind("slots.mark_open_children", tree, self.dim), len(tree.links))
+        self.run(calls.mark_open_children(tree), len(tree.links))
         return tree
 
     @functools.cached_property
@@ -98,7 +97,7 @@ class Segment:
         """Return the slot of each id, deleted or not, or -1 if it isn't stored here."""
         slots = np.full(len(ids), -1)
         self.group.expect(bulk=len(ids) > self.leaves // LEAVES_PER_SEEK)
-        call = bind("slots.find", self.tree(), self.arrays["by_id"], self.stored, len(self.ids), ids, slots)
+        call = calls.find_slots(self.tree(), len(self.ids), by_id=self.arrays["by_id"], ids=ids, slots=slots)
         self.run(call, len(ids), workers)
         return slots
 
@@ -130,7 +129,7 @@ class Segment:
 
     def points_at(self, slots: np.ndarray, workers: int = 1) -> np.ndarray:
         points = np.empty((len(slots), self.dim))
-        self.run(bind("slots.copy_points", self.tree(), fixed_dim(self.dim), slots, points), len(slots), workers)
+        self.run(calls.copy_points(self.tree(), slots, points=points), len(slots), workers)
         return points
 
     def column_at(self, number: int, kind: "pa.DataType", slots: np.ndarray | slice) -> "pa.Array":

@@ -1,9 +1,10 @@
 """Parquet files, whose coordinates are plain columns or one column of points."""
 
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,6 +20,7 @@ from kdstore.io.model import Layout, RawChunk, ReadRequest, TablePart, rows_per_
 from kdstore.io.tables import check_names
 
 _BUFFER_BYTES = 1 << 20
+_ROW_GROUP_BYTES = 32 << 20
 
 
 def open_parquet(path: str, request: ReadRequest, stack: ExitStack) -> TablePart:
@@ -134,3 +136,19 @@ def _batches(
             columns.update(zip(axes, points.T, strict=True))
         start += len(batch)
         yield RawChunk(columns)
+
+
+def write_parquet(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
+    first = next(tables)
+    # Measured floats rarely repeat, and trying a dictionary on them is most of the time to write them.
+    repeating = [field.name for field in first.schema if not pa.types.is_floating(field.type)]
+    with pq.ParquetWriter(file, first.schema, use_dictionary=repeating) as writer:
+        group, size = [], 0
+        for table in itertools.chain([first], tables):
+            group.append(table)
+            size += table.nbytes
+            if size >= _ROW_GROUP_BYTES:
+                writer.write_table(pa.concat_tables(group))
+                group, size = [], 0
+        if group:
+            writer.write_table(pa.concat_tables(group))

@@ -13,7 +13,8 @@ from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
-from kdstore.kernels.toolchain import native
+from kdstore.kernels.toolchain.target import target
+from kdstore.kernels.toolchain.words import ENTRY, Structs
 
 Function = TypeVar("Function")
 
@@ -46,7 +47,7 @@ def _without_debugging() -> Iterator[None]:
 
 @_without_debugging()
 def compile_kernel(name: str, signature: Any) -> bytes:
-    """Return object code for the kernel `name`, given arguments as `native._flatten` describes them."""
+    """Return object code for the kernel `name`, given arguments as `words.flatten` describes them."""
     module, function = name.split(".")
     body = getattr(importlib.import_module(f"kdstore.kernels.{module}"), function)
 
@@ -71,7 +72,7 @@ def _numba_type(signature: Any) -> Any:
     if not isinstance(signature, tuple):
         return types.float64 if signature is float else types.int64
     kind, *fields = signature
-    if kind is native.Structs:
+    if kind is Structs:
         return types.CPointer(_numba_type(fields[0]))
     return types.BaseTuple.from_types([_numba_type(field) for field in fields], kind)
 
@@ -80,7 +81,7 @@ def _with_constants(builder: Any, value: Any, signature: Any) -> Any:
     """Replace the `Fixed` fields of a loaded argument by constants."""
     if isinstance(signature, int):
         return value.type(signature)
-    if isinstance(signature, tuple) and signature[0] is not native.Structs:
+    if isinstance(signature, tuple) and signature[0] is not Structs:
         for position, field in enumerate(signature[1:]):
             part = _with_constants(builder, builder.extract_value(value, position), field)
             value = builder.insert_value(value, part, position)
@@ -94,12 +95,12 @@ def _emit(assembly: str, entry: str) -> bytes:
     module = binding.parse_assembly(assembly)
     for value in [*module.functions, *module.global_variables]:
         if value.name == entry:
-            value.name = native.ENTRY
+            value.name = ENTRY
         elif not value.is_declaration:
             value.linkage = "internal"
-    cpu = native.cpu()
-    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        cpu=cpu.name, features=cpu.features, opt=3, reloc="pic", codemodel="small"
+    triple, cpu, features = target()
+    machine = binding.Target.from_triple(triple).create_target_machine(
+        cpu=cpu, features=features, opt=3, reloc="pic", codemodel="small"
     )
     tuning = binding.create_pipeline_tuning_options(speed_level=3)
     tuning.loop_vectorization = tuning.loop_unrolling = True

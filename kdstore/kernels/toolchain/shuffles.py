@@ -6,9 +6,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from kdstore.kernels.toolchain import native
 from kdstore.kernels.toolchain.memory import INT32, Typed, call, primitive
 from kdstore.kernels.toolchain.simd import INT64, Vector, emit_booleans, emit_pick, emit_shuffle, emit_store
+from kdstore.kernels.toolchain.target import target
 
 INFINITY = INT64(0x7FF << 52)
 
@@ -41,7 +41,7 @@ def upper_bound_of_rank(_: Any, vector: Any, rank: Any) -> Typed:
 @primitive
 def store_packed(_: Any, pointer: Any, offset: Any, vector: Any, mask: Any) -> Typed | None:
     """Store the lanes whose bit is set in `mask` side by side. A whole vector's room may be overwritten."""
-    has_compress = "+avx512f" in native.cpu().features
+    has_compress = "+avx512f" in target().features
     piece = Vector(vector.element, (512 if has_compress else 256) // vector.element.bitwidth)
 
     def emit(builder: Any, pointer: Any, offset: Any, value: Any, mask: Any) -> None:
@@ -71,7 +71,7 @@ def _permute(builder: Any, piece: Vector, value: Any, mask: Any) -> Any:
     )
     sources = builder.load(builder.gep(table, [INT32(0), mask]))
     value, packed = builder.bitcast(value, words), words(None)
-    if "+avx2" in native.cpu().features:  # LLVM doesn't find this instruction in the loop below
+    if "+avx2" in target().features:  # LLVM doesn't find this instruction in the loop below
         return builder.bitcast(call(builder, "llvm.x86.avx2.permd", words, value, sources), piece.code)
     for lane in map(INT32, range(8)):
         word = builder.extract_element(value, builder.extract_element(sources, lane))

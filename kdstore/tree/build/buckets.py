@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from kdstore.kernels.arguments import FANOUT, LEAF_SIZE, LINK_FIELDS, Nodes
-from kdstore.kernels.toolchain.native import bind
+from kdstore.kernels import calls
+from kdstore.kernels.arguments import FANOUT, LEAF_SIZE, LINK_FIELDS, BucketPlace, BucketRoom, BucketRows, Leaves, Nodes
 from kdstore.store.groups import Shape
-from kdstore.tree.grouping import Grouping, fixed_dim
+from kdstore.tree.grouping import Grouping
 from kdstore.tree.rows import Rows
 
 if TYPE_CHECKING:
@@ -74,18 +74,18 @@ class TreeBuilder:
         boxes = np.empty((count, self._dim, 2, FANOUT))
         return Nodes(boxes, np.empty((count, FANOUT), np.uint32), np.empty((count, LINK_FIELDS), np.uint32), base)
 
-    def _room(self) -> tuple[np.ndarray, ...]:
+    def _room(self) -> BucketRoom:
         """Return this thread's working arrays for `construct.build_bucket`."""
         if not hasattr(self._scratch, "room"):
             slots, dim = max(self._leaves) * LEAF_SIZE, self._dim
             # The blocks on the way to any leaf add up to less than five times the first, plus their margins.
             blocks = np.empty((dim + 1) * (5 * slots + 2048), np.int32)
-            self._scratch.room = (
-                np.empty(dim * slots),
-                np.empty(slots, np.int64),
-                blocks[-blocks.ctypes.data % 64 // 4 :],
-                np.empty(dim * slots),
-                np.empty(slots, np.int32),
+            self._scratch.room = BucketRoom(
+                coordinates=np.empty(dim * slots),
+                rows=np.empty(slots, np.int64),
+                blocks=blocks[-blocks.ctypes.data % 64 // 4 :],  # from the start of a cache line
+                spare=np.empty(dim * slots),
+                order=np.empty(slots, np.int32),
             )
         return self._scratch.room
 
@@ -96,13 +96,11 @@ class TreeBuilder:
         points = np.empty((leaves, self._dim, LEAF_SIZE), self._dtype)
         ids, slot_rows = np.empty(leaves * LEAF_SIZE, self._id_dtype), np.empty(leaves * LEAF_SIZE, np.int64)
         nodes = self._new_nodes(self._nodes[bucket], self._first_node[bucket])
-        bind(
-            "construct.build_bucket",
-            fixed_dim(self._dim),
-            (load.rows.points, load.rows.kernel_ids(), load.grouping.order, row_slots),
-            (first_leaf, leaves, _copies(self._sizes[bucket]), self._ids.start),
+        calls.build_bucket(
+            BucketRows(load.rows.points, load.rows.kernel_ids(), order=load.grouping.order, slots=row_slots),
+            BucketPlace(first_leaf, leaves, copies=_copies(self._sizes[bucket]), id_base=self._ids.start),
             self._room(),
-            (points, ids, slot_rows),
+            Leaves(points=points, ids=ids, rows=slot_rows),
             nodes,
         )(*load.grouping.starts[number : number + 2].tolist())
 
@@ -119,5 +117,5 @@ class TreeBuilder:
     def top_pieces(self) -> Iterator[tuple[str, np.ndarray]]:
         """Yield the buckets' roots and the levels above them, once every bucket is built."""
         if len(self._sizes) > 1:
-            bind("construct.grow_levels", self._dim, self._top)(0, len(self._sizes))
+            calls.grow_levels(self._top)(0, len(self._sizes))
         return ((name, getattr(self._top, name)) for name in NODE_ARRAYS)

@@ -20,7 +20,7 @@ from kdstore.system.threads import in_order
 from kdstore.tree.build.buckets import Load, TreeBuilder
 from kdstore.tree.build.budget import Progress
 from kdstore.tree.build.spill import SortedRuns
-from kdstore.tree.build.splits import choose_splits
+from kdstore.tree.build.splits import choose_splits, group_by_bucket
 from kdstore.tree.build.spool import ROW_OVERHEAD, Spool
 from kdstore.tree.grouping import Grouping, group_by_key
 from kdstore.tree.rows import Rows, join
@@ -55,7 +55,7 @@ class _Plan:
 
     def __init__(self, spool: Spool, prepare: Callable[[Rows], Rows]) -> None:
         self._budget, splits = spool.budget, choose_splits(spool)
-        self.sizes, self._bytes = np.zeros(splits.buckets, np.int64), np.zeros(splits.buckets)
+        self.sizes, self._bytes = np.zeros(1 << splits.levels, np.int64), np.zeros(1 << splits.levels)
         self.ids = range(0)
         self.columns: Any = None
         if spool.spilled:
@@ -63,7 +63,7 @@ class _Plan:
 
             def sort(bundle: list[Rows]) -> tuple[Rows, Grouping]:
                 rows = join([prepare(chunk) for chunk in bundle])
-                grouping = splits.group(rows, workers=1)
+                grouping = group_by_bucket(splits, rows, workers=1)
                 return rows.take(grouping.order), grouping._replace(order=np.arange(rows.size, dtype=np.uint32))
 
             for rows, grouping in spool.drain(sort):
@@ -76,7 +76,7 @@ class _Plan:
         else:
             rows = join([prepare(chunk) for chunk in spool.chunks()])
             spool.release()
-            load = Load(0, rows, splits.group(rows, self._budget.workers))
+            load = Load(0, rows, group_by_bucket(splits, rows, self._budget.workers))
             self._count(rows, load.grouping)
             self.loads = iter([load])
 

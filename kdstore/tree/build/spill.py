@@ -1,7 +1,6 @@
 """Nameless files for rows that don't fit in memory. They vanish by themselves, even after a kill."""
 
 import bisect
-import mmap
 import tempfile
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kdstore.system import disk
+from kdstore.system.mapping import DONT_NEED, FileMap
 from kdstore.tree.rows import Rows, join
 
 Ticket = Callable[[], Any]  # gives back what was put, as a view of the file
@@ -20,7 +20,7 @@ class Shelf:
         with disk.explained(self._doing):
             self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         self.size = 0
-        self._mapping: mmap.mmap | None = None
+        self._mapping: FileMap | None = None
 
     def put(self, value: Any) -> Ticket:
         """Store an array or an Arrow table. A range or None takes no room, and is simply kept."""
@@ -45,18 +45,18 @@ class Shelf:
         with disk.explained(self._doing):
             disk.write(self._file.fileno(), array.reshape(-1).view(np.uint8), offset)
         self.size = offset + array.nbytes
-        return lambda: np.ndarray(shape, dtype, self._mapped(), offset)
+        return lambda: self._mapped().view(offset, shape, dtype)
 
-    def _mapped(self) -> mmap.mmap:
-        if self._mapping is None or len(self._mapping) < self.size:
+    def _mapped(self) -> FileMap:
+        if self._mapping is None or self._mapping.size < self.size:
             with disk.explained(self._doing):
-                self._mapping = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+                self._mapping = FileMap(self._file.fileno(), 0, self.size)
         return self._mapping
 
     def forget(self) -> None:
         """Drop the pages read so far from this process. They come back if they are read again."""
         if self._mapping is not None:
-            self._mapping.madvise(mmap.MADV_DONTNEED)
+            self._mapping.advise(DONT_NEED)
 
     def shrink(self, size: int) -> None:
         """Give up all that was put since the shelf had this size. No view of it may be used again."""

@@ -1,37 +1,25 @@
 """The top of a tree: splits chosen from a sample, which route each row to a bucket."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
-from kdstore.kernels.toolchain.native import bind
+from kdstore.kernels import calls
+from kdstore.kernels.arguments import FANOUT_BITS, Splits
 from kdstore.tree.build.budget import BUCKET_ROWS
 from kdstore.tree.build.spool import SAMPLE_PER_BUCKET, Spool
-from kdstore.tree.grouping import Grouping, fixed_dim, group_by_key
+from kdstore.tree.grouping import Grouping, group_by_key
 from kdstore.tree.rows import Rows
 
+FEWEST_PER_BUCKET_BITS = 3  # a sample of under eight rows to a bucket can't be trusted to split evenly
 
-class Splits(NamedTuple):
-    """A complete binary tree. Node 1 is the root, and node `i` has the children `2i` and `2i + 1`."""
 
-    levels: int
-    axes: np.ndarray
-    values: np.ndarray
-    weights: np.ndarray  # of each axis in a row's blend
-    tie_blends: np.ndarray  # a row that lies on the split goes right from this blend and id up
-    tie_ids: np.ndarray
-
-    @property
-    def buckets(self) -> int:
-        return 1 << self.levels
-
-    def group(self, rows: Rows, workers: int) -> Grouping:
-        if not self.levels:
-            return Grouping(np.arange(rows.size, dtype=np.uint32), np.array([0, rows.size]))
-        keys = np.empty(rows.size, np.uint32)
-        route = bind("rows.route", fixed_dim(rows.points.shape[1]), rows.points, rows.kernel_ids(), self, keys)
-        return group_by_key(keys, self.buckets, workers, route)
+def group_by_bucket(splits: Splits, rows: Rows, workers: int) -> Grouping:
+    if not splits.levels:
+        return Grouping(np.arange(rows.size, dtype=np.uint32), np.array([0, rows.size]))
+    keys = np.empty(rows.size, np.uint32)
+    route = calls.route(rows.points, rows.kernel_ids(), splits, buckets=keys)
+    return group_by_key(keys, 1 << splits.levels, workers, route)
 
 
 def choose_splits(spool: Spool) -> Splits:
@@ -42,10 +30,10 @@ def choose_splits(spool: Spool) -> Splits:
     """
     most = spool.budget.bucket_rows(spool.nbytes / spool.size)
     wanted = math.ceil(math.log2(spool.size / most))
-    if wanted % 3 == 1 and most == BUCKET_ROWS:
+    if wanted % FANOUT_BITS == 1 and most == BUCKET_ROWS:
         wanted -= 1  # a root with two children costs every query a level, and buckets twice the size add none
     sample = spool.sample() if wanted > 0 else None
-    levels = max(min(wanted, sample.size.bit_length() - 4), 0) if sample else 0
+    levels = max(min(wanted, sample.size.bit_length() - 1 - FEWEST_PER_BUCKET_BITS), 0) if sample else 0
     if not sample or not levels:
         return Splits(0, *[np.empty(0)] * 5)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from kdstore.kernels import calls
 from kdstore.kernels.arguments import LEAF_SIZE, MAX_SQUAD, MISSING, Batch, Fixed, Metric, Pools, Wanted
-from kdstore.kernels.toolchain.native import bind
 from kdstore.system.threads import Call, share_out
 from kdstore.tree.grouping import NO_ORDER, spatial_order
 from kdstore.tree.search.arrays import empty_arrays
@@ -32,7 +32,7 @@ def _bind(scope: Scope, metric: Metric, wanted: Wanted, batch: Batch) -> Call:
     squad = max(min(MAX_SQUAD, (1 << 15) // capacity), 1)
     size = (squad + 1) * capacity + LEAF_SIZE
     pools = Pools(np.empty(size), np.empty(size, np.int64), squad, capacity)
-    return bind("nearest.search", metric, wanted, scope.forest, len(scope.trees), batch, pools)
+    return calls.search_nearest(metric, wanted, scope.forest, batch, pools)
 
 
 def _run(scope: Scope, metric: Metric, wanted: Wanted, batch: Batch, count: int, workers: int) -> None:

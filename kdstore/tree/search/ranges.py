@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kdstore.kernels.arguments import BOX, COUNT, FIRST_CHILD, LEAF_SIZE, TWIG, Fixed, Hits, Metric, Regions
-from kdstore.kernels.toolchain.native import bind
+from kdstore.kernels import calls
+from kdstore.kernels.arguments import BOX, COUNT, FIRST_CHILD, LEAF_SIZE, TWIG, Fixed, Hits, Metric, Pile, Regions
 from kdstore.system.threads import Call, share_out
 from kdstore.tree.grouping import NO_ORDER, spatial_order
 from kdstore.tree.search.arrays import empty_arrays
@@ -34,8 +34,8 @@ class Found(NamedTuple):
         distances = NO_FLOATS if self.distances is None else self.distances
 
         def make_call() -> Call:
-            pile = (np.empty(room), np.empty(room, np.int64), np.empty(room), np.empty(room, np.int64))
-            return bind("sorting.sort_matches", self.offsets, distances, self.ids, pile)
+            pile = Pile(np.empty(room), np.empty(room, np.int64), np.empty(room), np.empty(room, np.int64))
+            return calls.sort_matches(self.offsets, pile, distances=distances, ids=self.ids)
 
         share_out(make_call, len(self.offsets) - 1, workers, grain=1)
 
@@ -72,7 +72,7 @@ class RangeSearch:
         scope = self._scope
         if scope.points and self._groups:
             scope.expect(len(hits.cursors), len(hits.ids))
-            call = bind("ranges.search", self._metric, scope.forest, len(scope.trees), self._regions, hits)
+            call = calls.search_ranges(self._metric, scope.forest, self._regions, hits)
             if share_out(lambda: call, self._groups, self._workers, grain=1 if self._groups < 256 else 16):
                 raise scope.damaged()
 

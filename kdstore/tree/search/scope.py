@@ -1,29 +1,30 @@
 """The trees that one search covers."""
 
+import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from kdstore.errors import CorruptIndexError
 from kdstore.kernels.arguments import LEAF_SIZE, Tree
-from kdstore.kernels.toolchain.native import Structs
+from kdstore.kernels.calls import Forest
+from kdstore.tree.segment import LEAVES_PER_SEEK, Segment
 
-if TYPE_CHECKING:
-    from kdstore.tree.segment import Segment
-
-# A scattered read costs about as much as this many leaves read in sequence.
-LEAVES_PER_SEEK = 256
+# With fewer queries the sort costs more than it saves, and a tree of fewer points stays in the cache anyway.
+QUERIES_WORTH_ORDER, POINTS_WORTH_ORDER = 4096, 1 << 15
 
 
 class Scope:
     """Segments, each with its tree as this search sees it, and how many points those let through."""
 
-    def __init__(self, segments: Sequence["Segment"], trees: Sequence[Tree], points: int) -> None:
+    def __init__(self, segments: Sequence[Segment], trees: Sequence[Tree], points: int) -> None:
         self.segments, self.trees, self.points = segments, trees, points
         self.tiny = any(segment.tiny for segment in segments)
-        self.forest = Structs(trees) if trees else None
+
+    @functools.cached_property
+    def forest(self) -> Forest:
+        return Forest(self.trees)
 
     @classmethod
-    def live(cls, segments: Sequence["Segment"]) -> "Scope":
+    def live(cls, segments: Sequence[Segment]) -> "Scope":
         return cls(segments, [segment.live_tree for segment in segments], sum(segment.live for segment in segments))
 
     def only(self, numbers: Sequence[int]) -> "Scope":
@@ -36,7 +37,7 @@ class Scope:
 
     def gains_from_order(self, queries: int) -> bool:
         """Return whether sorting this many queries by place would save more than it costs."""
-        return queries >= 4096 and self.points >= 1 << 15
+        return queries >= QUERIES_WORTH_ORDER and self.points >= POINTS_WORTH_ORDER
 
     def damaged(self) -> CorruptIndexError:
         path = self.segments[0].group.path

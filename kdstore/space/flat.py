@@ -1,0 +1,60 @@
+"""Flat space: 1 to 64 open axes, under any Minkowski norm."""
+
+import math
+from typing import ClassVar
+
+import numpy as np
+
+from kdstore.errors import InputError
+from kdstore.io import Chunk
+from kdstore.io.layout import axis_of
+from kdstore.kernels.arguments import (
+    BOX,
+    CHEBYSHEV,
+    EUCLIDEAN,
+    GENERAL,
+    HAS_TINY,
+    HAS_WIDE,
+    MANHATTAN,
+    TINY,
+    Fixed,
+    Metric,
+)
+from kdstore.kernels.calls import fixed_dim
+from kdstore.space.base import Boxes, Placed, Space, check_finite, refuse
+
+_NORMS = {None: BOX, 1.0: MANHATTAN, 2.0: EUCLIDEAN, math.inf: CHEBYSHEV}
+
+
+class Flat(Space):
+    takes_points_as_given: ClassVar[bool] = True
+    _float32_rule = "must fit float32 exactly"
+
+    def place(self, chunk: Chunk, workers: int = 1, storing: bool = False) -> Placed:
+        return self._placed(chunk, chunk.points, check_finite(chunk, workers), storing)
+
+    def _placed(self, chunk: Chunk, points: np.ndarray, found: int, storing: bool) -> Placed:
+        """Return a chunk's `points`, in which `inspect` has `found` those bits."""
+        if storing and self.dtype == "float32" and found & HAS_WIDE:
+            with np.errstate(over="ignore"):
+                is_wide = points.astype(np.float32) != points
+            refuse(chunk, is_wide, f'{self._float32_rule}; use dtype="float64" (--dtype float64)')
+        return Placed(points, bool(found & HAS_TINY))
+
+    def wrap(self, points: np.ndarray) -> np.ndarray:
+        """Return points as they would be stored."""
+        return points
+
+    def boxes(self, low: Chunk, high: Chunk) -> Boxes:
+        return self._corners(low, high, wraps=False)
+
+    def require_same(self, other: Space) -> None:
+        super().require_same(other)
+        our_axes, their_axes = (list(map(axis_of, space.axes)) for space in (self, other))
+        if our_axes != their_axes and sorted(our_axes) == sorted(their_axes):
+            raise InputError(f"the two indexes order their coordinates differently: {self.axes} and {other.axes}")
+
+    def metric(self, p: float | None, tiny: bool = False) -> Metric:
+        norm = TINY if tiny and p == 2 else _NORMS.get(p, GENERAL)
+        is_periodic = len(self.period) > 0 and norm != BOX
+        return Metric(fixed_dim(self.dim), Fixed(norm), Fixed(is_periodic), self.period, p or 0.0, radius=0.0)

@@ -1,0 +1,49 @@
+"""Maps parts of files into memory.
+
+Python's own `mmap` keeps a descriptor open for each map, and every result holds on to its maps. A program that
+kept a thousand results would run out of descriptors, so this calls the C library, whose maps need none.
+"""
+
+import ctypes
+import mmap
+import os
+
+import numpy as np
+
+RANDOM, NORMAL, WILL_NEED, DONT_NEED = mmap.MADV_RANDOM, mmap.MADV_NORMAL, mmap.MADV_WILLNEED, mmap.MADV_DONTNEED
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+class FileMap:
+    """The bytes of a file from `start` up to `stop`, read-only. It lasts as long as any array that views it."""
+
+    _unmap = _libc.munmap  # the module's names may be gone when the last map is collected
+    _address = 0
+
+    def __init__(self, descriptor: int, start: int, stop: int) -> None:
+        self.start = start - start % mmap.ALLOCATIONGRANULARITY
+        self.size = max(stop - self.start, 1)
+        address = _libc.mmap(None, self.size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, self.start)
+        if address == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._address = address
+        self.__array_interface__ = {"data": (address, True), "shape": (self.size,), "typestr": "|u1", "version": 3}
+
+    def __del__(self) -> None:
+        if self._address:
+            self._unmap(self._address, self.size)
+
+    def view(self, offset: int, shape: tuple[int, ...], dtype: np.dtype | str) -> np.ndarray:
+        """Return the array that lies at `offset` in the file. An empty one lies nowhere."""
+        return np.ndarray(shape, dtype, np.asarray(self), 0 if 0 in shape else offset - self.start)
+
+    def advise(self, advice: int, offset: int | None = None, size: int | None = None) -> None:
+        """Tell the system how the map will be read, or the `size` bytes of it that lie at `offset` in the file."""
+        first = 0 if offset is None else offset - self.start
+        before = first % mmap.PAGESIZE
+        _libc.madvise(self._address + first - before, before + (self.size if size is None else size), advice)
