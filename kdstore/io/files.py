@@ -1,39 +1,61 @@
-"""Opening a path with the reader for its format. Every error from within names the file."""
+"""Opening a path with the reader for its format. Every error from within names the file.
 
+To add a binary format, write its reader in `formats/` and give it a row in `_FORMATS`.
+"""
+
+import importlib
+import io
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kdstore.common.messages import listing, show
 from kdstore.errors import InputError, KDStoreError, from_os_error
+from kdstore.io.formats import compressed
 from kdstore.io.formats.damage import damage_reported
-from kdstore.io.model import ArrayPart, Part, ReadRequest
-from kdstore.io.tables import structured_part
-from kdstore.store.manifest import MANIFEST
+from kdstore.io.formats.ndarray import array_part
+from kdstore.io.model import LineError, OpenFile, Part, ReadRequest, RowError
 
-_EXTENSIONS = {
-    **dict.fromkeys([".csv", ".tsv", ".txt", ".xyz", ".pts"], "text"),
-    **dict.fromkeys([".h5", ".hdf5", ".hdf", ".he5"], "HDF5"),
-    **dict.fromkeys([".parquet", ".geoparquet", ".pq"], "Parquet"),
-    **dict.fromkeys([".las", ".laz"], "LAS"),
-    ".npy": "NumPy",
-    ".ply": "PLY",
-}
-_SIGNATURES = {
-    b"\x89HDF": "HDF5",
-    b"PAR1\x15": "Parquet",
-    b"LASF": "LAS",
-    b"\x93NUMPY": "NumPy",
-    b"ply\n": "PLY",
-    b"ply\r": "PLY",
-}
-_SEGMENT = re.compile(r"segment_\d+")
-_UNREADABLE = (".json", ".jsonl", ".ndjson", ".geojson", ".npz", ".xls", ".xlsx", ".zip", ".shp", ".gpkg", ".pkl")
+
+class FileFormat(NamedTuple):
+    name: str
+    extensions: tuple[str, ...]
+    signatures: tuple[bytes, ...]  # what such a file starts with, which outranks its extension
+    read: Callable[[OpenFile], Part]
+
+
+def _reader(module: str) -> Any:
+    """Return `open_<module>` from `formats/<module>.py`, imported only now: its library may be slow to load."""
+    return getattr(importlib.import_module(f"kdstore.io.formats.{module}"), f"open_{module}")
+
+
+def _open_npy(opened: OpenFile) -> Part:
+    with damage_reported("pickle-free .npy"):
+        array = np.lib.format.open_memmap(opened.path, mode="r")  # which refuses pickled objects
+    return array_part(array, "NumPy array", opened.request)
+
+
+_HDF5 = FileFormat("HDF5", (".h5", ".hdf5", ".hdf", ".he5"), (b"\x89HDF",), lambda f: _reader("hdf5")(f))
+_FORMATS = (
+    _HDF5,
+    FileFormat("NumPy", (".npy",), (b"\x93NUMPY",), _open_npy),
+    FileFormat("LAS", (".las", ".laz"), (b"LASF",), lambda f: _reader("las")(f.file, f.request)),
+    FileFormat("PLY", (".ply",), (b"ply\n", b"ply\r"), lambda f: _reader("ply")(f.file, f.request)),
+    FileFormat(
+        "Parquet",
+        (".parquet", ".geoparquet", ".pq"),
+        (b"PAR1\x15",),
+        lambda f: _reader("parquet")(f.path, f.request, f.stack),
+    ),
+)
+_SIGNATURE_BYTES = 8
+_TEXT_EXTENSIONS = (".csv", ".tsv", ".txt", ".xyz", ".pts")
+# Other binary files are known by their zero bytes. These are named, since some are text or zip files inside.
+_UNSUPPORTED = re.compile(r"\.((nd|geo)?json|jsonl|npz|xlsx?|ods|shp|gpkg|km[lz]|gpx|pkl|e57|pcd|nc)")
 
 
 def split_dataset(path: str) -> tuple[str, str | None]:
@@ -48,11 +70,19 @@ def split_dataset(path: str) -> tuple[str, str | None]:
 
 def format_by_name(path: str) -> str | None:
     """Return the format that a path's extension stands for, if any."""
-    return _EXTENSIONS.get(_extension(path))
+    if found := _by_extension(path):
+        return found.name
+    return "text" if _extension(path) in _TEXT_EXTENSIONS or path.lower().endswith(".zip") else None
+
+
+def _by_extension(path: str) -> FileFormat | None:
+    return next((some for some in _FORMATS if _extension(path) in some.extensions), None)
 
 
 def _extension(path: str) -> str:
-    return os.path.splitext(path.lower().removesuffix(".gz"))[1]
+    """Return the extension in lower case, and that of the contents if the file is named as compressed."""
+    stem, extension = os.path.splitext(path.lower())
+    return os.path.splitext(stem)[1] if extension in compressed.SUFFIXES else extension
 
 
 def check_exist(paths: Iterable[str | os.PathLike[str]]) -> None:
@@ -69,13 +99,13 @@ def check_exist(paths: Iterable[str | os.PathLike[str]]) -> None:
 def open_file(path: str, request: ReadRequest) -> Iterator[Part]:
     """Open `path`, or standard input for "-". Read the part inside the `with` block."""
     label = "standard input" if path == "-" else path
+    request = request._replace(text=request.text.checked())
     try:
         with ExitStack() as stack:
             yield _open(path, request, stack)
     except KDStoreError as error:
-        if isinstance(error, ValueError) and f"({label}" not in str(error):
-            joint = ", " if str(error).startswith("line ") else ": "
-            error.args = (f"{label}{joint}{error}",)
+        if isinstance(error, ValueError) and not isinstance(error, RowError):
+            error.args = (f"{label}, {error}" if isinstance(error, LineError) else f"{label}: {error}",)
         raise
     except OSError as error:
         raise from_os_error(error, f"read {label}") from error
@@ -86,71 +116,29 @@ def _open(path: str, request: ReadRequest, stack: ExitStack) -> Part:
         raise InputError("it is closed")
     path, dataset = split_dataset(path) if path != "-" else (path, None)
     file: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))  # noqa: SIM115
-    extension = _extension(path)
-    if extension in _UNREADABLE:
-        raise InputError(f"{extension} files can't be read; convert to CSV, Parquet, .npy, HDF5, LAS or PLY")
-    is_regular = path != "-" and os.path.isfile(path)
-    start = os.pread(file.fileno(), 8, 0) if is_regular else b""
-    kind = next((kind for signature, kind in _SIGNATURES.items() if start.startswith(signature)), None)
-    kind = kind or ("HDF5" if dataset else _EXTENSIONS.get(extension, "text"))
-    if kind == "text":
+    if not hasattr(file, "peek"):
+        file = io.BufferedReader(file)
+    start = file.peek(_SIGNATURE_BYTES)
+    found = next((some for some in _FORMATS if start.startswith(some.signatures)), _HDF5 if dataset else None)
+    is_plain = path != "-" and os.path.isfile(path)
+    if not found:
+        _check_supported(path)
+        if contents := compressed.decompressed(file, start, stack):
+            file, path, is_plain = contents[0], contents[1] or path, False
+            _check_supported(path)
+        found = _by_extension(path)
+    if not found:
         from kdstore.io.text.reader import open_text
 
-        return open_text(file, extension, request)
-    if start.startswith(b"\x1f\x8b") or not is_regular:
-        raise InputError(f"{kind} can't be read through gzip or a pipe; save it as a plain file first")
+        return open_text(file, _extension(path), request)
+    if not is_plain:
+        raise InputError(f"{found.name} can't be read compressed or through a pipe; save it as a plain file first")
     if not start:
         raise InputError("the file is empty")
-    if kind == "Parquet":
-        from kdstore.io.formats.parquet import open_parquet
-
-        return open_parquet(path, request, stack)
-    if kind == "LAS":
-        from kdstore.io.formats.las import open_las
-
-        return open_las(file, request)
-    if kind == "PLY":
-        from kdstore.io.formats.ply import open_ply
-
-        return open_ply(file, request)
-    if kind == "HDF5":
-        return _open_hdf5(path, dataset, request, stack)
-    with damage_reported("pickle-free .npy"):
-        array = np.lib.format.open_memmap(path, mode="r")  # which refuses pickled objects
-    return _array_part(array, "NumPy array", request)
+    return found.read(OpenFile(path, file, dataset, request, stack))
 
 
-def _array_part(array: Any, kind: str, request: ReadRequest) -> Part:
-    note = f"{kind} of shape {array.shape}"
-    if array.dtype.names is not None:
-        return structured_part(array, request.chunk_bytes, note)
-    return ArrayPart(array, note)
-
-
-def _open_hdf5(path: str, name: str | None, request: ReadRequest, stack: ExitStack) -> Part:
-    import h5py
-
-    suitable: list[str] = []
-
-    def visit(inner: str, item: object) -> None:
-        if isinstance(item, h5py.Dataset):
-            is_matrix = item.ndim == 2 and item.dtype.kind in "biuf"
-            if is_matrix or (item.ndim == 1 and item.dtype.names):
-                suitable.append(f"/{inner}")
-
-    with damage_reported("valid HDF5"):
-        file = stack.enter_context(h5py.File(path, "r"))
-        if not name and isinstance(file.get(MANIFEST), h5py.Dataset) and any(map(_SEGMENT.fullmatch, file)):
-            raise InputError("it is an index, not a file of points; kdstore export --no-ids writes its points")
-        dataset = file.get(name) if name else None
-        if not isinstance(dataset, h5py.Dataset):
-            file.visititems(visit)
-            if name or len(suitable) != 1:
-                problem = f"there is no dataset {show(name)}" if name else "can't tell which dataset has the points"
-                raise InputError(
-                    f"{problem}; the 2-D and compound datasets are {listing(suitable)}; name one as FILE:/dataset"
-                )
-            dataset = file[suitable[0]]
-        if dataset.shape is None:
-            raise InputError(f"the dataset {show(dataset.name)} is empty and has no shape")
-    return _array_part(dataset, f"HDF5 dataset {show(dataset.name)}", request)
+def _check_supported(path: str) -> None:
+    if _UNSUPPORTED.fullmatch(extension := _extension(path)):
+        known = ", ".join(some.name for some in _FORMATS)
+        raise InputError(f"the {extension} format isn't supported; convert it to one of CSV, {known}")

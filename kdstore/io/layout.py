@@ -1,5 +1,6 @@
 """Which columns of a table are the coordinates, and in which space."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from kdstore.common.messages import listing, show
@@ -80,6 +81,18 @@ def conventional_sets(names: Sequence[str]) -> dict[str, list[str]]:
     has_z = any(axis_of(name) == "z" for name in names)
     sets = {space: _on_axes(names, axes if has_z else axes[:2]) for space, axes in AXES.items()}
     return {space: found for space, found in sets.items() if found}
+
+
+def names_coordinates(names: Sequence[str], request: ReadRequest) -> bool:
+    """Tell whether a row of text has the names that the caller, the index or convention gives the coordinates."""
+    coords = request.coords
+    if isinstance(coords, str):
+        coords = re.split("[,:]", re.sub("[^,]*=", "", coords))
+    elif isinstance(coords, Mapping):
+        coords = list(coords.values())
+    present = set(map(fold, names))
+    asked = [some for some in (coords, request.like and request.like.names) if some]
+    return any(present >= {fold(str(name)) for name in some} for some in asked) or bool(conventional_sets(names))
 
 
 def _conventional(part: TablePart, space: str | None) -> Layout:

@@ -7,10 +7,12 @@ batches, and each batch becomes one or more chunks once its coordinates are pick
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import ExitStack
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from kdstore.errors import InputError
 from kdstore.io.text.options import TextOptions
 
 if TYPE_CHECKING:
@@ -20,6 +22,14 @@ MAX_COLUMNS = 4096
 
 RowNamer = Callable[[int], str]
 Coords = str | Sequence[str] | Mapping[str, str] | None
+
+
+class LineError(InputError):
+    """The message starts with a line of a file, whose name `open_file` puts before it."""
+
+
+class RowError(InputError):
+    """The message has a row from a `RowNamer`, and so names its file already."""
 
 
 class Layout(NamedTuple):
@@ -51,11 +61,23 @@ class ReadRequest(NamedTuple):
     first_row: int = 0
 
 
+class OpenFile(NamedTuple):
+    """What the reader of a binary format is given."""
+
+    path: str
+    file: IO[bytes]  # at its start
+    dataset: str | None  # from "scan.h5:/dataset"
+    request: ReadRequest
+    stack: ExitStack  # closes what the reader opens, once the rows are read
+
+
 class Cells(NamedTuple):
-    """A column of a text file, not yet typed, and the decimal mark of that file."""
+    """A column of a text file, not yet typed, and what its file tells about it."""
 
     strings: pa.Array
-    mark: str
+    mark: str | None  # the decimal mark; None if nothing tells, and then a point is taken
+    quoted: bool = False  # as text, by a writer that leaves numbers bare
+    placeholders: bool = True  # whether NA and the like may stand for no value
 
 
 class RawChunk(NamedTuple):

@@ -85,6 +85,7 @@ def test_a_count_is_checked_and_no_row_is_dropped(tmp_path):
     assert "has 1 points, but it has 2" in notes[-1]
 
 
+@pytest.mark.filterwarnings("ignore:line 1 is read as a point")
 def test_without_a_header_the_columns_are_numbered(tmp_path):
     assert load(saved(tmp_path, ROWS), coords="lat=c1,lon=c2").points == EXPECTED[0]
     path = saved(tmp_path, "0,1\n2,3\n")

@@ -34,12 +34,16 @@ def with_values(values):
         (["True", "FALSE", ""], "bool", [True, False, None]),
         (["2024-02-29", "2024-02-29T00:00"], "datetime[us]", [DAY, DAY]),
         (["2024-02-29T01:00:00+01:00"], "datetime[us, UTC]", [DAY.replace(tzinfo=datetime.UTC)]),
-        (["", '""'], "text", [None, None]),
+        (["", '""'], "text", [None, ""]),
+        (["1", '""'], "int64", [1, None]),
+        (["1", "NA"], "int64", [1, None]),
+        (["NA", "true"], "bool", [None, True]),
         *[
             (cells, "text", cells)
             for cells in (
                 ["NA", "None", "null"],
-                ["1", "NA"],
+                ["1", "NA", "DE"],
+                ["-007", "0.5"],
                 ["1E2", "100"],
                 ["NAN", "Nan"],
                 ["007", "8"],

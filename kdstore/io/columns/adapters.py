@@ -10,7 +10,7 @@ from kdstore.common.messages import show
 from kdstore.errors import InputError
 from kdstore.io.arrays import inexact, missing_coordinate, to_float64
 from kdstore.io.columns.types import normalise, unsupported
-from kdstore.io.model import Cells, RowNamer
+from kdstore.io.model import Cells, RowError, RowNamer
 
 
 def to_arrow(name: str, column: Any, own: bool = False) -> pa.Array | Cells:
@@ -54,10 +54,13 @@ def to_coordinates(name: str, column: Any, name_row: RowNamer) -> np.ndarray:
     array = to_arrow(name, column)
     if not isinstance(array, Cells) and is_text(array.type):
         array = Cells(array, ".")
-    if isinstance(array, Cells):
-        from kdstore.io.columns.cells import parse_coordinates
+    try:
+        if isinstance(array, Cells):
+            from kdstore.io.columns.cells import parse_coordinates
 
-        array = parse_coordinates(name, array, name_row)
-    if array.null_count:
-        raise missing_coordinate(name_row(int(null_mask(array).argmax())))
-    return to_float64(raw_values(array), name_row) if len(array) else np.empty(0)
+            array = parse_coordinates(name, array, name_row)
+        if array.null_count:
+            raise missing_coordinate(name_row(int(null_mask(array).argmax())))
+        return to_float64(raw_values(array), name_row) if len(array) else np.empty(0)
+    except InputError as error:
+        raise RowError(*error.args) from None

@@ -4,27 +4,25 @@ A cell is taken for a number only if nothing about it would be lost, so `007` is
 codes as often as numbers (`1E2`, `+44`, `nan`) count as numbers only beside a real decimal.
 """
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kdstore.common.arrow import from_numpy, null_mask, raw_bytes, raw_values
+from kdstore.common.arrow import from_numpy, from_strings, null_mask, raw_bytes, raw_values
 from kdstore.common.messages import show
+from kdstore.common.numbers import DECIMAL, GROUPED, INTEGER, NUMBER, ZERO_PADDED
 from kdstore.errors import InputError
 from kdstore.io.arrays import EXACT_LIMIT, holds_integer, inexact, inexact_coordinate
 from kdstore.io.columns.dates import KNOWN_DATE, UNCLEAR_DATE, as_iso
 from kdstore.io.columns.types import TEXT
 from kdstore.io.model import Cells, RowNamer
+from kdstore.io.text.options import PLACEHOLDERS, spelt
 
-_WHOLE = r"(0|[1-9]\d*)"
-_INTEGER = rf"-?{_WHOLE}"
-_DECIMAL = rf"[+-]?(({_WHOLE}\.\d*|\.\d+)([eE][+-]?\d+)?|{_WHOLE}[eE][+-]\d+)"
-_DOUBTFUL = rf"\+{_WHOLE}|[+-]?({_WHOLE}[eE]\d+|0\d+\.\d+|(?i:nan|inf|infinity))"
 _BOOL = r"(?i:true|false)"
-_GROUPED = r"-?[1-9]\d{0,2}([,' \x{a0}\x{202f}]\d{3})+(\.\d+)?"
 _TIME = r"[T ]\d\d?:\d\d(:\d\d(\.\d{1,9})?)?"
 _ZONE = r"(Z|[+-]\d\d(:?\d\d)?)"
 _PROBE = 32  # cells to try before a whole column; most wrong guesses fail here
@@ -57,23 +55,27 @@ def examine_values(array: pa.Array) -> Finding:
 
 def examine_cells(cells: Cells) -> Finding:
     """Return the narrowest type that loses nothing of `cells`."""
-    strings = _trimmed(cells.strings)
-    strings = strings.drop_null() if strings.null_count else strings
+    strings = _values(cells, cells.placeholders and not cells.quoted).drop_null()
     if len(strings) == 0:
         return Finding(TEXT, from_cells=True, empty=True)
     try:
-        return _examine(strings, cells.mark)._replace(from_cells=True)
+        finding = _examine(strings, cells.mark)
     except pa.ArrowInvalid:  # the 31st of February, or an integer beyond 64 bits
-        return Finding(TEXT, from_cells=True)
+        finding = Finding(TEXT)
+    if cells.quoted and not pa.types.is_timestamp(finding.type):  # many writers quote their dates
+        finding = Finding(TEXT, unclear=finding.unclear)
+    return finding._replace(from_cells=True)
 
 
-def _examine(strings: pa.Array, mark: str) -> Finding:
-    if _all(_with_points(strings[:_PROBE], mark), f"{_INTEGER}|{_DECIMAL}|{_DOUBTFUL}|{_GROUPED}"):
+def _examine(strings: pa.Array, mark: str | None) -> Finding:
+    if _all(_with_points(strings[:_PROBE], mark), f"{NUMBER}|{GROUPED}"):
         numbers = _with_points(strings, mark)
-        finding = _examine_numbers(numbers)
-        if finding.type == TEXT and _all(numbers, f"{_INTEGER}|{_DECIMAL}|{_GROUPED}") and _any(numbers, _GROUPED):
+        if finding := _examine_numbers(numbers):
+            return finding
+        if _all(numbers, f"{INTEGER}|{DECIMAL}|{GROUPED}") and _matches(numbers, GROUPED).any():
             return Finding(TEXT, unclear="numbers with what may be thousands separators; set its type with types")
-        return finding
+    if mark is None and _all(strings, f"{INTEGER}(,[0-9]+)?") and _matches(strings, ".*,.*").any():
+        return Finding(TEXT, unclear=f"commas that may be decimal marks; if they are, pass {spelt('decimal', ',')}")
     if _all(strings, _BOOL):
         return Finding(pa.bool_())
     for zone, pattern in ((None, f"{KNOWN_DATE}({_TIME})?"), ("UTC", KNOWN_DATE + _TIME + _ZONE)):
@@ -85,15 +87,15 @@ def _examine(strings: pa.Array, mark: str) -> Finding:
     return Finding(TEXT)
 
 
-def _examine_numbers(strings: pa.Array) -> Finding:
+def _examine_numbers(strings: pa.Array) -> Finding | None:
     if _plain_integers(strings):
         try:
             return examine_values(strings.cast(pa.int64()))
         except pa.ArrowInvalid:
             return examine_values(strings.cast(pa.uint64()))
-    rest = strings.filter(from_numpy(~_matches(strings, _DECIMAL)))
-    if not _all(rest, f"{_INTEGER}|{_DOUBTFUL}") or _first_rounded(rest, rest.cast(pa.float64())) is not None:
-        return Finding(TEXT)
+    rest = strings.filter(from_numpy(~_matches(strings, DECIMAL)))
+    if not _all(rest, NUMBER) or _has_padded_integer(rest) or _first_rounded(rest, rest.cast(pa.float64())) is not None:
+        return None
     return Finding(pa.float64(), doubtful=len(rest) == len(strings))
 
 
@@ -106,12 +108,8 @@ def _all(strings: pa.Array, pattern: str) -> bool:
     return bool(_matches(strings[:_PROBE], pattern).all() and _matches(strings[_PROBE:], pattern).all())
 
 
-def _any(strings: pa.Array, pattern: str) -> bool:
-    return bool((_matches(strings, pattern) & ~null_mask(strings)).any())
-
-
 def _plain_integers(strings: pa.Array) -> bool:
-    """Tell whether all cells match `_INTEGER`. On the bytes, this is many times faster than the pattern."""
+    """Tell whether all cells match `INTEGER`. On the bytes, this is many times faster than the pattern."""
     offsets, data = raw_bytes(strings)
     starts, stops = offsets[:-1], offsets[1:]
     if strings.null_count:
@@ -127,23 +125,41 @@ def _plain_integers(strings: pa.Array) -> bool:
     return not ((data[starts + signed] == ord("0")) & (digits > 1)).any()
 
 
-def _trimmed(strings: pa.Array) -> pa.Array:
-    """Return cells without the spaces around them. Blank ones become null."""
+def _values(cells: Cells, placeholders: bool) -> pa.Array:
+    """Return cells without the spaces around them. Blank ones become null, and with `placeholders` so does NA."""
+    strings = cells.strings
     offsets, data = raw_bytes(strings)
-    if not (data[offsets[0] : offsets[-1]] <= ord(" ")).any():
-        return strings
-    return trim(strings)
+    data = data[offsets[0] : offsets[-1]]
+    if (data <= ord(" ")).any():
+        strings = pc.utf8_trim_whitespace(strings)
+    if placeholders and (data > ord("9")).any():  # as some character of each placeholder is
+        return _nulled(strings, raw_values(pc.is_in(strings, from_strings(["", *PLACEHOLDERS]).cast(strings.type))))
+    return _nulled(strings, np.diff(raw_bytes(strings)[0]) == 0)
+
+
+def _nulled(strings: pa.Array, rows: np.ndarray) -> pa.Array:
+    is_new = (rows & ~null_mask(strings)).any()
+    return strings.take(from_numpy(np.arange(len(strings)), rows)) if is_new else strings
 
 
 def trim(strings: pa.Array) -> pa.Array:
-    strings = pc.utf8_trim_whitespace(strings)
-    blank = np.diff(raw_bytes(strings)[0]) == 0
-    return strings.take(from_numpy(np.arange(len(strings)), blank)) if blank.any() else strings
+    return _values(Cells(strings, None), placeholders=False)
 
 
-def _with_points(strings: pa.Array, mark: str) -> pa.Array:
+def without(strings: pa.Array, spellings: Sequence[str]) -> pa.Array:
+    """Return `strings` with nulls for these spellings. Padding doesn't matter, nor do the zeros of -9999.00."""
+    patterns = []
+    for spelling in spellings:
+        if number := re.fullmatch(rf"({INTEGER})(?:[.,]([0-9]*?)0*)?", spelling):
+            patterns.append(f"{number[1]}[.,]{number[2]}0*" if number[2] else f"{number[1]}([.,]0*)?")
+        else:
+            patterns.append(re.escape(spelling))
+    return _nulled(strings, _matches(strings, rf"\s*({'|'.join(patterns)})\s*"))
+
+
+def _with_points(strings: pa.Array, mark: str | None) -> pa.Array:
     """Swap commas and points if the mark is a comma, so that `1.234` there is no number."""
-    if mark == "." or len(strings) == 0:
+    if mark != "," or len(strings) == 0:
         return strings
     swap = np.arange(256, dtype=np.uint8)
     swap[[ord(","), ord(".")]] = ord("."), ord(",")
@@ -166,18 +182,17 @@ def parse(cells: Cells, kind: pa.DataType, forced: bool) -> pa.Array:
     """Return `cells` as `kind`, or raise ArrowInvalid. Only if `forced` may `007` become 7."""
     if kind == TEXT:
         return cells.strings.cast(TEXT)
-    strings = _trimmed(cells.strings)
+    strings = _values(cells, cells.placeholders)
     if pa.types.is_boolean(kind) or pa.types.is_timestamp(kind):
         return (strings if pa.types.is_boolean(kind) else as_iso(strings)).cast(kind)
     strings = _with_points(strings, cells.mark)
-    if forced and _any(strings, _GROUPED):
-        ungrouped = pc.replace_substring_regex(strings, r"[^-.\d]", "")
-        strings = pc.if_else(from_numpy(_matches(strings, _GROUPED)), ungrouped, strings)
+    if forced and (grouped := _matches(strings, GROUPED)).any():
+        strings = pc.if_else(from_numpy(grouped), pc.replace_substring_regex(strings, r"[^-.\d]", ""), strings)
     if pa.types.is_integer(kind):
         if not _plain_integers(strings):
-            digits = r"\d+" if forced else _WHOLE
-            require(_all(strings, rf"[+-]?{digits}(\.0*)?"))
+            require(_all(strings, r"[+-]?\d+(\.0*)?"))
             strings = pc.replace_substring_regex(strings, r"^\+|\.0*$", "")
+            require(forced or not _has_padded_integer(strings))
         return strings.cast(kind)
     floats = strings.cast(pa.float64())
     if not forced:
@@ -193,10 +208,12 @@ def parse(cells: Cells, kind: pa.DataType, forced: bool) -> pa.Array:
 
 
 def _has_padded_integer(strings: pa.Array) -> bool:
+    """Tell whether some cell is like 007. The pattern is slow, so it sees only those that start with 0 and a digit."""
     offsets, data = raw_bytes(strings)
     rows = np.flatnonzero(np.diff(offsets) > 1)
-    rows = rows[(data[offsets[rows]] == ord("0")) & (data[offsets[rows] + 1] != ord("."))]
-    return bool(len(rows) and _matches(strings.take(from_numpy(rows)), r"\d+").any())
+    starts = offsets[rows] + (data[offsets[rows]] < ord("."))  # after any sign
+    rows = rows[(data[starts] == ord("0")) & (data.take(starts + 1, mode="clip") != ord("."))]
+    return bool(len(rows) and _matches(strings.take(from_numpy(rows)).drop_null(), ZERO_PADDED).any())
 
 
 def require(condition: object) -> None:
@@ -220,19 +237,17 @@ def first_failure(array: pa.Array, convert: Callable[[pa.Array], object]) -> int
 
 def parse_coordinates(name: str, cells: Cells, name_row: RowNamer) -> pa.Array:
     """Return `cells` as float64. Empty ones are null."""
-    strings = _with_points(_trimmed(cells.strings), cells.mark)
+    strings = pc.replace_substring(_with_points(trim(cells.strings), cells.mark), "\N{MINUS SIGN}", "-")
     try:
         floats = strings.cast(pa.float64())
     except pa.ArrowInvalid:
-        strings = pc.replace_substring(strings, "\N{MINUS SIGN}", "-")
-        try:
-            floats = strings.cast(pa.float64())
-        except pa.ArrowInvalid:
-            row = first_failure(strings, lambda some: some.cast(pa.float64()))
-            raise InputError(
-                f"{name_row(row)} has {show(cells.strings[row].as_py())} for the coordinate {show(name)}; "
-                f"write a plain number such as 1234{cells.mark}5, with no unit or thousands separator"
-            ) from None
+        row = first_failure(strings, lambda some: some.cast(pa.float64()))
+        value, (mark, other) = cells.strings[row].as_py(), (",", ".") if cells.mark == "," else (".", ",")
+        option = f", or pass {spelt('decimal', other)}" if other in value and mark not in value else ""
+        raise InputError(
+            f"{name_row(row)} has {show(value)} for the coordinate {show(name)}; "
+            f"write a plain number such as 1234{mark}5, with no unit or thousands separator{option}"
+        ) from None
     if (rounded := _first_rounded(strings, floats)) is not None:
         raise inexact_coordinate(name_row(rounded), show(strings[rounded].as_py()))
     return floats

@@ -13,7 +13,12 @@ from kdstore.io.columns.cells import first_failure, parse, require
 from kdstore.io.columns.types import TEXT, type_name, unpack
 from kdstore.io.model import Cells, RowNamer, row_namer
 
-FORCED = {b"kdstore.forced": b"1"}  # field metadata: the user chose this type, so "007" may become 7
+FORCED = {b"kdstore.forced": b"1"}
+
+
+def forced_field(name: str, kind: pa.DataType) -> pa.Field:
+    """Return a field for `conform` whose type was chosen and not inferred, so that "007" may become 7."""
+    return pa.field(name, kind, metadata=FORCED)
 
 
 def match_columns(
@@ -52,13 +57,15 @@ def conform(columns: pa.Table | None, schema: pa.Schema, name_row: RowNamer | No
 
 def _column(column: pa.Array | Cells, field: pa.Field, name_row: RowNamer) -> pa.Array:
     forced = field.metadata == FORCED
-    array, mark = column if isinstance(column, Cells) else (column, None)
+    array = column.strings if isinstance(column, Cells) else column
 
     def convert(values: pa.Array) -> pa.Array:
         if values.null_count == len(values):
             return pa.nulls(len(values), field.type)
-        if mark is not None or (forced and values.type == TEXT):
-            return parse(Cells(values, mark or "."), field.type, forced)
+        if isinstance(column, Cells):
+            return parse(column._replace(strings=values), field.type, forced)
+        if forced and values.type == TEXT:
+            return parse(Cells(values, "."), field.type, forced)
         return _cast(values, field.type, forced)
 
     try:
@@ -66,7 +73,7 @@ def _column(column: pa.Array | Cells, field: pa.Field, name_row: RowNamer) -> pa
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         row = first_failure(array, convert)
     value = array[row : row + 1].cast(TEXT)[0].as_py()
-    arrived = show(value) if mark else f"the {type_name(array.type)} value {show(value)}"
+    arrived = show(value) if isinstance(column, Cells) else f"the {type_name(array.type)} value {show(value)}"
     raise InputError(
         f"{name_row(row)} has {arrived} in column {show(field.name)}, which {type_name(field.type)} can't hold "
         "exactly; correct the value, or build with another type for the column (types)"

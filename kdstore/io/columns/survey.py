@@ -11,7 +11,7 @@ from kdstore.common.arrow import numpy_dtype
 from kdstore.common.messages import show
 from kdstore.errors import InputError
 from kdstore.io.columns.cells import Finding, examine_cells, examine_values
-from kdstore.io.columns.conversion import FORCED, match_columns
+from kdstore.io.columns.conversion import forced_field, match_columns
 from kdstore.io.columns.types import TEXT, parse_type, type_name, unpack
 from kdstore.io.layout import column_named
 from kdstore.io.model import Cells, RowNamer
@@ -62,7 +62,7 @@ class Survey:
             kind = self._forced[asked[name]]
             if str(self._asked[asked[name]]) == "datetime":  # which leaves the unit and the zone open
                 kind = _common([f for f in found if pa.types.is_timestamp(f.type)]) or kind
-            fields.append(pa.field(name, kind, metadata=FORCED))
+            fields.append(forced_field(name, kind))
         return pa.schema(fields)
 
 

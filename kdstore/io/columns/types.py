@@ -1,5 +1,6 @@
 """The types that a stored column may have, their names, and how other types become them."""
 
+import json
 import re
 from typing import Any
 
@@ -12,7 +13,6 @@ from kdstore.errors import InputError
 from kdstore.io.model import Cells
 
 TEXT = pa.large_string()
-_DECIMAL_MARK = b"kdstore.cells"  # field metadata: the column is untyped cells with this decimal mark
 _NUMBERS = ["bool", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))]
 _NAMED = {
     **{name: pa.type_for_alias(name) for name in _NUMBERS},
@@ -89,17 +89,35 @@ def unsupported(name: str, problem: str) -> InputError:
     )
 
 
+class CellsType(pa.ExtensionType):
+    """The Arrow type of `Cells`. As a type, it survives slicing and spilling, and can't be mistaken for text."""
+
+    def __init__(self, storage: pa.DataType, facts: tuple[Any, ...]) -> None:
+        self.facts = facts  # the fields of `Cells` after its strings
+        super().__init__(storage, "kdstore.cells")
+
+    def __arrow_ext_serialize__(self) -> bytes:
+        return json.dumps(self.facts).encode()
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage: pa.DataType, serialized: bytes) -> "CellsType":
+        return cls(storage, tuple(json.loads(serialized)))
+
+
+pa.register_extension_type(CellsType(TEXT, ()))
+
+
 def pack(columns: dict[str, pa.Array | Cells]) -> pa.Table:
-    """Return columns as a table, in which cells are marked as such. `unpack` undoes it."""
-    fields, arrays = [], []
-    for name, column in columns.items():
-        array = column.strings if isinstance(column, Cells) else column
-        metadata = {_DECIMAL_MARK: column.mark} if isinstance(column, Cells) else None
-        fields.append(pa.field(name, array.type, metadata=metadata))
-        arrays.append(array)
-    return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
+    """Return columns as a table, in which cells have a `CellsType`. `unpack` undoes it."""
+    arrays = [
+        CellsType(column.strings.type, column[1:]).wrap_array(column.strings) if isinstance(column, Cells) else column
+        for column in columns.values()
+    ]
+    return pa.Table.from_arrays(arrays, names=list(columns))
 
 
 def unpack(table: pa.Table, name: str) -> pa.Array | Cells:
-    mark = (table.field(name).metadata or {}).get(_DECIMAL_MARK)
-    return Cells(whole(table[name]), mark.decode()) if mark else normalise(name, table[name])
+    column = table[name]
+    if isinstance(column.type, CellsType):
+        return Cells(whole(column).storage, *column.type.facts)
+    return normalise(name, column)

@@ -9,7 +9,7 @@ import numpy as np
 
 from kdstore.common.messages import show
 from kdstore.errors import InputError
-from kdstore.io.model import Cells, RawChunk, ReadRequest, RowNamer, TablePart
+from kdstore.io.model import Cells, LineError, RawChunk, ReadRequest, RowNamer, TablePart
 from kdstore.io.tables import check_names, structured_part
 
 _MAX_HEADER_BYTES = 1 << 20
@@ -61,7 +61,7 @@ def _read_header(file: IO[bytes]) -> tuple[str, list[_Element], int]:
             case ["property", kind, name] if elements and kind in _TYPES:
                 elements[-1].properties.append((name, _TYPES[kind]))
             case words:
-                raise InputError(f"line {number} isn't valid in a PLY header: {show(' '.join(words))}; correct it")
+                raise LineError(f"line {number} isn't valid in a PLY header: {show(' '.join(words))}; correct it")
     if not form or not any(element.name == "vertex" and element.properties for element in elements):
         raise InputError("the PLY header needs a format line and an element 'vertex' with properties")
     return form, elements, len(lines)
@@ -95,27 +95,30 @@ def _ascii_part(
 ) -> TablePart:
     import pyarrow as pa
 
-    from kdstore.io.columns.conversion import FORCED, conform
+    from kdstore.io.columns.conversion import conform, forced_field
     from kdstore.io.columns.types import pack
     from kdstore.io.text.decoding import line_blocks
     from kdstore.io.text.dialect import Dialect
-    from kdstore.io.text.reader import text_batches
-    from kdstore.io.text.syntax import Syntax
+    from kdstore.io.text.parser import text_batches
+    from kdstore.io.text.syntax import NO_QUOTE, Syntax
 
     vertices = elements[position]
     dtype = vertices.dtype("=")
     names = [name for name, _ in vertices.properties]
     first = sum(element.rows for element in elements[:position])
-    dialect = Dialect(Syntax(" ", quoted=False), names, header_lines, header_line=1)
+    dialect = Dialect(Syntax(" ", NO_QUOTE), names, header_lines, header_line=1, mark=request.text.decimal or ".")
 
     def batches(coordinates: Sequence[str], others: Sequence[str]) -> Iterator[RawChunk]:
-        schema = pa.schema([pa.field(name, pa.from_numpy_dtype(dtype[name]), metadata=FORCED) for name in others])
-        blocks = map(dialect.syntax.tidy, line_blocks(file, request.text.encoding, header_lines + 1))
+        schema = pa.schema([forced_field(name, pa.from_numpy_dtype(dtype[name])) for name in others])
+        raw = line_blocks(file, request, header_lines + 1)
+        blocks = (dialect.syntax.tidy(block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")) for block in raw)
         lines = _only_rows(blocks, first, vertices.rows, is_last=vertices is elements[-1])
         rows = 0
         for columns, line in text_batches(lines, dialect, request, coordinates, others):
-            cells = pack({name: columns[name] for name in others})
-            typed = conform(cells, schema, _line_namer(line))
+            try:
+                typed = conform(pack({name: columns[name] for name in others}), schema, _line_namer(line))
+            except InputError as error:
+                raise LineError(*error.args) from None
             axis = columns[coordinates[0]]
             rows += len(axis.strings if isinstance(axis, Cells) else axis)
             yield RawChunk({**columns, **{name: typed[name] for name in others}}, line)

@@ -1,26 +1,30 @@
-"""Working out from its first lines how a text file is laid out: delimiter, header, and first row."""
+"""The one step that guesses: from the head of a file, its delimiter, its header and its first row."""
 
 import itertools
 import re
+import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from kdstore.common.names import fold
+from kdstore.common.numbers import is_number
 from kdstore.errors import InputError
-from kdstore.io.layout import conventional_sets
+from kdstore.io.layout import names_coordinates
 from kdstore.io.model import ReadRequest
 from kdstore.io.tables import check_names
-from kdstore.io.text.syntax import Syntax, is_number, starts_comment
+from kdstore.io.text.exported import exported_names
+from kdstore.io.text.options import PLACEHOLDERS
+from kdstore.io.text.syntax import COMMENT, COUNT, DELIMITERS, Syntax
 
-DELIMITERS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars", " ": "spaces"}  # ties go to the first
-CLOUD_EXTENSIONS = (".xyz", ".pts")  # whose first three columns are the coordinates
-_SAMPLE_BYTES = 1 << 17
 _SAMPLE_ROWS = 200
-_SAMPLE_CELLS = 10_000
+_SAMPLE_CELLS = 10_000  # a few wide rows tell as much as many narrow ones
+_SAMPLE_BYTES = 1 << 19  # well short of the end of the head, which may cut a quoted field
+_SAMPLE_COMMENTS = 2000  # catalogues open with pages of them
+_BLANKS = ("", "-", *PLACEHOLDERS)
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 and 1.234 may be either
 _UNIT = re.compile(
-    r"[(\[].*[)\]]|={3,}|[kcm]?m|ft|feet|met(er|re)s?|°[a-z]?|(decimal[ _])?deg(rees?)?([ _]\w+)?|rad|mas"
-    r"|arc(sec|min)|mag|s|kg|%|count|units?|people|persons|float\d*|double|int(eger)?\d*|number",
+    r"[(\[].*[)\]]|([kcm]?m|ft|feet|met(er|re)s?|°[a-z]?|(decimal[ _])?deg(rees?)?([ _]\w+)?|rad|mas|arc(sec|min)|mag"
+    r"|[km]?pc|s|yr|kg|%|count|units?|people|persons|float\d*|double|int(eger)?\d*|number)([/.*^].+)?",
     re.IGNORECASE,
 )
 
@@ -29,118 +33,116 @@ class Dialect(NamedTuple):
     syntax: Syntax
     names: list[str]  # one for each field of a row
     skip: int  # lines before the first row
-    mark: str | None = "."  # None until a decimal is seen
     header_line: int | None = None
-    has_units: bool = False
-    padded: bool = False  # fields have spaces around them
-    unused: tuple[str, ...] = ()  # columns with no name and no values, as a trailing delimiter makes
+    mark: str | None = None  # the decimal mark, once something tells
     promised: int | None = None  # the number of points, if the file gives it
+    unused: tuple[str, ...] = ()  # columns with no name and no values, as a trailing delimiter makes
+    padded: bool = False  # fields have spaces around them
+    exported: bool = False  # the file is in the style that kdstore writes
+    may_be_unquoted: bool = False  # a misplaced quote would show that quotes are ordinary characters
 
 
 class _Row(NamedTuple):
-    line: int
+    line: int  # how many lines come before it
     record: bytes
     cells: list[str]
-    numbers: list[bool]
+    numbers: set[int]  # the columns that hold one
     comment: bool
 
 
 class _Sample:
     """The first rows of a file as one delimiter would split them."""
 
-    def __init__(self, block: bytes, delimiter: str, wanted: list[set[str]]) -> None:
-        self.syntax = Syntax(delimiter)
-        self.rows = _rows(self.syntax, block)
-        plain = [row for row in self.rows if not row.comment] or self.rows
-        body = [row for row in plain if any(row.numbers)]
-        widths = Counter(len(row.cells) for row in reversed(body or plain))
-        self.width = widths.most_common(1)[0][0] if widths else 0
-        self.body = [row for row in body if len(row.cells) == self.width]
-        self.numeric = [
-            column for column in range(self.width) if 2 * sum(row.numbers[column] for row in self.body) > len(self.body)
-        ]
-        self.first = next((i for i, row in enumerate(self.rows) if self._is_data(row)), len(self.rows))
-        self.named = self._named_header(wanted)
-        shares = sum(sum(row.numbers) / sum(map(bool, row.cells)) for row in self.body)
-        fits = self.named is not None and self.fits(self.rows[self.named])
-        self.score = (fits, round(shares / max(len(plain), 1), 6), self.width > 1, self.named is not None)
+    def __init__(self, head: bytes, syntax: Syntax, request: ReadRequest) -> None:
+        self.syntax, self.rows = syntax, _rows(head, syntax, request.text.skip_rows or 0)
+        self.plain = [row for row in self.rows if not row.comment] or self.rows
+        counted = [row for row in self.plain if row.numbers] or self.plain
+        self.width = Counter(len(row.cells) for row in reversed(counted)).most_common(1)[0][0]
+        self.body = [row for row in counted if row.numbers and len(row.cells) == self.width]
+        votes = Counter(column for row in self.body for column in row.numbers)
+        self.numeric = {column for column in votes if 2 * votes[column] > len(self.body)}
+        # The header is no later than the first row of data, and given `skip_rows` no title comes before it.
+        last = next(filter(self.is_data, self.rows), self.rows[-1]) if request.text.skip_rows is None else self.plain[0]
+        self.top = [row for row in self.rows if row.line <= last.line]
+        named = [row for row in self.top if names_coordinates(self.names(row), request)]
+        named = [row for row in reversed(named) if self.fits(row) or not row.comment]
+        self.named = max(named, key=lambda row: (self.fits(row), not row.comment), default=None)
+        share = sum(len(row.numbers) / _filled(row) for row in self.body) / len(self.plain)
+        fits = self.named is not None and self.fits(self.named)
+        self.score = (fits, round(share, 6), syntax.delimiter != request.text.decimal, self.width > 1, bool(named))
 
-    def _is_data(self, row: _Row) -> bool:
-        if len(row.cells) != self.width or (row.comment and not self.body):
+    def is_data(self, row: _Row) -> bool:
+        if row.comment and (0 in self.numeric or not row.cells[0].strip("#/%")):
             return False
-        if row.comment and (0 in self.numeric or row.cells[0].strip("#/%") == ""):
-            return False
-        return 2 * sum(row.numbers[column] for column in self.numeric) > len(self.numeric)
-
-    def fits(self, row: _Row) -> bool:
-        """Tell whether `row` has a name for each field, give or take trailing delimiters."""
-        if not self.body:
-            return True
-        used = max(_used(other.cells) for other in self.body)
-        names = self.names(row)
-        return len(names) == self.width or used <= _used(names) <= self.width
+        return len(row.cells) == self.width and 2 * len(row.numbers & self.numeric) > len(self.numeric)
 
     def names(self, row: _Row) -> list[str]:
         """Return a row's cells as names: without the mark, if it is a comment."""
-        if not row.comment:
-            return row.cells
-        first = row.cells[0].lstrip("#/%").strip()
-        if first or (self.syntax.delimiter == " " and len(row.cells) != self.width):
-            return [first, *row.cells[1:]] if first else row.cells[1:]
-        return row.cells
+        if row.comment and (first := row.cells[0].lstrip("#/%").strip()):
+            return [first, *row.cells[1:]]
+        return (
+            row.cells[1:]
+            if row.comment and self.syntax.delimiter == " " and len(row.cells) != self.width
+            else row.cells
+        )
 
-    def _named_header(self, wanted: list[set[str]]) -> int | None:
-        """Find the row that names the coordinates."""
-        found = []
-        for position, row in enumerate(self.rows[: self.first + 1]):
-            names = self.names(row)
-            by_number = names == [str(column) for column in range(len(names))]  # as pandas writes an array
-            keys = {fold(name) for name in names if by_number or not is_number(name)}
-            has_coordinates = any(keys >= some for some in wanted) or conventional_sets(names)
-            if has_coordinates and (self.fits(row) or not row.comment):
-                found.append((self.fits(row), not row.comment, position))
-        return max(found)[2] if found else None
+    def fits(self, row: _Row) -> bool:
+        """Tell whether `row` has a name for each field, give or take trailing delimiters."""
+        names = self.names(row)
+        if len(names) == self.width or not self.body:
+            return True
+        return _used(names) <= self.width and all(_used(other.cells) <= _used(names) for other in self.body)
 
-    def header(self) -> int | None:
-        """Return the position of the header: it names the coordinates, or is the fullest row of words."""
-        if self.named is not None:
-            return self.named
-        found: list[tuple[int, int, int]] = []
-        for position, row in enumerate(self.rows[: self.first]):
-            filled = sum(map(bool, row.cells))
-            is_words = 2 * sum(row.numbers) < filled and not (found and self.is_units(row))
-            if is_words and not row.comment and self.fits(row) and 2 * filled > len(row.cells):
-                found.append((filled, position if self.body else -position, position))
-        return max(found)[2] if found else None
+    def is_words(self, row: _Row) -> bool:
+        """Tell whether `row` has a word above each column of numbers. A point that lacks its numbers doesn't."""
+        blank = {column for column, cell in enumerate(row.cells) if cell in _BLANKS}
+        is_named = not (blank & self.numeric) - {0} and 2 * len(row.numbers) < len(row.cells) - len(blank)
+        return is_named and not row.comment and self.fits(row) and not self.is_data(row)
 
     def is_units(self, row: _Row) -> bool:
-        """Tell a row of units from a point whose numbers are missing, which must be reported."""
-        if any(row.numbers):
-            return False
-        if not any(cell.strip("-") for cell in row.cells):
-            return True
-        aligned = len(row.cells) == self.width and self.body
-        cells = [row.cells[column] for column in self.numeric] if aligned else row.cells
-        if set(cells) - {""} == {"-"}:  # the numbers have no units, but other columns may
-            cells = row.cells
-        units = [_UNIT.fullmatch(cell) is not None for cell in cells if cell.strip("-")]
-        return any(units) and 2 * sum(units) >= len(units) + (cells is row.cells)
+        """Tell a row of units or a rule of dashes from a point whose numbers are missing, which must be reported."""
+        cells = row.cells
+        if self.body and len(cells) == self.width and any(cells[column] != "-" for column in self.numeric):
+            cells = [cells[column] for column in self.numeric]
+        units = [_UNIT.fullmatch(cell) is not None for cell in cells if cell.strip("-=")]
+        return not row.numbers and (_is_rule(row) or 2 * sum(units) >= max(len(units), 1))
+
+    def is_title(self, row: _Row) -> bool:
+        """With no header to go by, a title is words where every row starts with a number."""
+        is_word = 0 not in row.numbers and row.cells[0] not in _BLANKS
+        return is_word and 0 in self.numeric and 2 * len(row.numbers) <= _filled(row)
+
+    def header(self, is_stated: bool) -> _Row | None:
+        """Return the header: it names the coordinates, or is the fullest row of words that isn't their units."""
+        words = [row for row in self.top if self.is_words(row)]
+        words = words[:1] + [row for row in words[1:] if self.body and not self.is_units(row)]
+        first, *others = self.plain
+        if self.named or words or is_stated:
+            return self.named or max(reversed(words), key=_filled, default=first)
+        start = 0 if first.cells[0] else 1  # pandas numbers the columns of an array, after its index
+        if others and first.cells[start:] == [str(column) for column in range(max(self.width - start, 2))]:
+            if all("." in cell or not cell for row in others for cell in row.cells[start:]):
+                return first  # no point in this file has whole numbers written so
+            option = "header=True (--header)"
+            warnings.warn(f"line {first.line + 1} is read as a point; if it is a header, pass {option}", stacklevel=2)
+        return None
 
 
-def _rows(syntax: Syntax, block: bytes) -> list[_Row]:
-    """Return the first rows that aren't empty. Comments are among them, but don't count to the limit."""
+def _rows(head: bytes, syntax: Syntax, skipped: int) -> list[_Row]:
     rows: list[_Row] = []
-    count = size = 0
-    for line, record in syntax.records(syntax.tidy(block)):
-        cells = syntax.fields(record)
-        if not any(cells):
-            continue
-        rows.append(_Row(line, record, cells, list(map(is_number, cells)), starts_comment(cells[0])))
-        count += not rows[-1].comment
-        size += len(cells) * (not rows[-1].comment)
-        if count >= _SAMPLE_ROWS or (size > _SAMPLE_CELLS and count > 5) or len(rows) > 10 * _SAMPLE_ROWS:
+    count = size = length = 0
+    for line, record in syntax.records(head):
+        cells = syntax.cells(record)
+        if any(cells):
+            comment = COMMENT.match(cells[0]) is not None and not record.startswith(syntax.quote.encode())
+            numbers = {column for column, cell in enumerate(cells) if is_number(cell)}
+            rows.append(_Row(skipped + line, record, cells, numbers, comment))
+            if not comment:
+                count, size, length = count + 1, size + len(cells), length + len(record)
+        is_enough = count >= _SAMPLE_ROWS or (size > _SAMPLE_CELLS and count > 5)
+        if is_enough or length > _SAMPLE_BYTES or len(rows) > _SAMPLE_COMMENTS:
             break
-    return rows
+    return rows or [_Row(skipped, b"", [""], set(), False)]
 
 
 def _used(cells: list[str]) -> int:
@@ -148,91 +150,105 @@ def _used(cells: list[str]) -> int:
     return next((count for count in range(len(cells), 0, -1) if cells[count - 1]), 0)
 
 
-def _wanted(request: ReadRequest) -> list[set[str]]:
-    """Return the sets of names, beside the conventional ones, that would mark a row as the header."""
-    coords = request.coords
-    if isinstance(coords, str):
-        coords = re.split("[,:]", re.sub("[^,]*=", "", coords))
-    elif isinstance(coords, Mapping):
-        coords = list(coords.values())
-    candidates = [coords, request.like and request.like.names]
-    return [{fold(str(name)) for name in names} for names in candidates if isinstance(names, list | tuple) and names]
+def _filled(row: _Row) -> int:
+    return sum(map(bool, row.cells))
 
 
-def sniff(block: bytes, extension: str, request: ReadRequest) -> Dialect:
-    """Return the dialect of the file that starts with `block`."""
-    start = block[: block.find(b"\n", _SAMPLE_BYTES) + 1 or None]
-    wanted = _wanted(request)
-    present = [delimiter for delimiter in DELIMITERS if delimiter.encode() in start or delimiter == " "]
-    samples = []
-    for delimiter in present:
-        samples.append(_Sample(start, delimiter, wanted))
-        if delimiter in ",;" and samples[-1].body and samples[-1].score[0] and samples[-1].width > 1:
-            break  # a header that names the coordinates and fits the rows leaves no doubt
-    sample = max(samples, key=lambda some: some.score)
-    if not sample.rows:
-        raise InputError("the file is empty")
-    is_cloud = extension in CLOUD_EXTENSIONS
-    top = next((row for row in sample.rows if not row.comment), sample.rows[0])
-    has_count = is_cloud and _used(top.cells) == 1 and re.fullmatch("[0-9]{1,18}", top.cells[0])
-    header = sample.header()
-    if header is not None:
-        dialect = _with_header(sample, header)
-        if has_count:  # which may come after a header that is a comment
-            dialect = dialect._replace(skip=max(dialect.skip, top.line + 1))
-    else:
-        dialect = _without_header(sample, top.line + 1 if has_count else 0, is_cloud)
-    return _with_rows(dialect, sample.rows)._replace(promised=int(top.cells[0]) if has_count else None)
+def _is_rule(row: _Row) -> bool:
+    return not "".join(row.cells).strip("-=+ ")
 
 
-def _with_header(sample: _Sample, header: int) -> Dialect:
-    row = sample.rows[header]
-    names = sample.names(row)
-    if sample.body and sample.fits(row):
-        names = (names + [""] * sample.width)[: sample.width]
-    below = (other for other in sample.rows[header + 1 :] if not other.comment)
-    last = [row, *itertools.takewhile(sample.is_units, below)][-1]
-    skip = last.line + last.record.count(b"\n")
-    return Dialect(sample.syntax, names, skip, header_line=row.line + 1, has_units=last is not row)
+def sniff(head: bytes, is_cloud: bool, request: ReadRequest) -> Dialect:
+    """Return the dialect of a file. `head` is its first block, less the lines of `skip_rows`."""
+    options, sample = request.text, _best_sample(head, request)
+    syntax, first = sample.syntax, sample.plain[0]
+    header = None if options.header is False else sample.header(bool(options.header))
+    is_alone = _used(first.cells) == 1 if is_cloud else len(first.cells) == 1 < sample.width
+    has_count = is_alone and COUNT.fullmatch(first.cells[0]) and (is_cloud or not header or header.comment)
+    rows = [row for row in sample.rows if not row.comment or sample.is_data(row)]
+    rows = [row for row in rows if not (has_count and row is first) and (not header or row.line > header.line)]
+    if header:
+        if len(rows) > 1 and not rows[0].numbers and _is_rule(rows[1]) and b"---" in rows[1].record:
+            rows = rows[2:]  # whatever stands between the names and a rule is units
+        rows = list(itertools.dropwhile(sample.is_units, rows))
+    elif not (sample.body or options.header is False):
+        raise InputError("the first lines have neither a header nor rows of numbers; is this a table of points?")
+    elif options.header is None and options.skip_rows is None:
+        rows = list(itertools.dropwhile(sample.is_title, rows))
+    above = [row for row in sample.rows if not rows or row.line < rows[0].line]
+    above = [row for row in above if row is header or not row.comment or not header]
+    skip = above[-1].line + len(above[-1].record.splitlines()) if above else options.skip_rows or 0
 
-
-def _without_header(sample: _Sample, skip: int, is_cloud: bool) -> Dialect:
-    for position, row in enumerate(sample.rows):
-        # A short or long first row of numbers is a broken row, to be reported, and not a title.
-        has_numbers = row.numbers[0] or 2 * sum(row.numbers) > sum(map(bool, row.cells))
-        if row.line >= skip and (position == sample.first or (has_numbers and not row.comment)):
-            used = max(_used(other.cells) for other in sample.body or [row])
-            axes = ["x", "y", "z"][: used if is_cloud else 0]
-            names = axes + [f"c{column}" for column in range(len(axes), used)]
-            return Dialect(sample.syntax, names + [""] * (sample.width - used), row.line)
-    if skip:
-        return Dialect(sample.syntax, ["x", "y", "z"], skip)
-    raise InputError("the first lines have neither a header nor rows of numbers; is this a table of points?")
-
-
-def _with_rows(dialect: Dialect, rows: list[_Row]) -> Dialect:
-    """Add what the rows of data tell, and name the columns that have no name."""
-    syntax, width = dialect.syntax, len(dialect.names)
-    data = [row for row in rows if row.line >= dialect.skip and not row.comment and len(row.cells) == width]
-    names = [name or f"c{column}" for column, name in enumerate(dialect.names)]
-    check_names(names)
-    unnamed = [column for column, name in enumerate(dialect.names) if not name]
-    text = b"".join(row.record for row in data)
-    if syntax.delimiter == "\t" and syntax.whole_records(text)[1]:
-        syntax = Syntax("\t", quoted=False)  # tab-separated files often have no quoting
-    return dialect._replace(
-        syntax=syntax,
-        names=names,
-        mark=syntax.decimal_mark(text),
-        padded=_is_padded(syntax, [row.record for row in data]),
-        unused=tuple(names[column] for column in unnamed if not any(row.cells[column] for row in data)),
+    exact = exported_names(syntax, header.record, [row.record for row in rows]) if header and not header.line else None
+    names, unused = _columns(sample, header, exact, rows, is_cloud)
+    padded = sum(any(field != field.strip(" ") for field in syntax.fields(row.record)) for row in rows)
+    return Dialect(
+        syntax,
+        names,
+        skip,
+        header.line + 1 if header else None,
+        options.decimal,
+        promised=int(first.cells[0]) if has_count else None,
+        unused=unused,
+        padded=2 * padded > len(rows),
+        exported=exact is not None and options.decimal != ",",
+        may_be_unquoted=syntax.delimiter == "\t" and not options.quote and not (header and b'"' in header.record),
     )
 
 
-def _is_padded(syntax: Syntax, records: list[bytes]) -> bool:
-    """Tell whether most rows have spaces beside a delimiter or at an end, outside quotes."""
-    if syntax.delimiter == " ":
-        return False
-    delimiter = re.escape(syntax.delimiter).encode()
-    padding = re.compile(b"(?<![^%s]) | (?![^%s\n])" % (delimiter, delimiter))
-    return 2 * sum(bool(padding.search(re.sub(b'"[^"]*"', b"q", record))) for record in records) > len(records)
+def _best_sample(head: bytes, request: ReadRequest) -> _Sample:
+    options = request.text
+    present = [some for some in DELIMITERS if some == " " or (some.encode() in head and some != options.quote)]
+    samples = []
+    for delimiter in [options.delimiter] if options.delimiter else present:
+        samples.append(sample := _Sample(head, Syntax(delimiter, options.quote or '"'), request))
+        if sample.named and sample.fits(sample.named) and sample.body and sample.width > 1:
+            break  # a header that names the coordinates and fits the rows leaves no doubt
+    best = max(samples, key=lambda some: some.score)
+    if not best.rows[0].record:
+        raise InputError(
+            f"the file is empty after line {options.skip_rows}" if options.skip_rows else "the file is empty"
+        )
+    return best
+
+
+def _columns(
+    sample: _Sample, header: _Row | None, exact: list[str] | None, rows: list[_Row], is_cloud: bool
+) -> tuple[list[str], tuple[str, ...]]:
+    """Return a name for each field of a row, and those of the fields that have neither a name nor values."""
+    if header:
+        given = exact or sample.names(header)
+        width = sample.width if sample.body and sample.fits(header) else len(given)
+    else:  # only fields at the end go unused, as the others have their position for a name
+        width = sample.width if rows else 3
+        used = max((_used(row.cells) for row in rows), default=width)
+        given = ["xyz"[column] if is_cloud and column < 3 else f"c{column}" for column in range(used)]
+    given = (given + [""] * width)[:width]
+    names = [name or f"c{column}" for column, name in enumerate(given)]
+    check_names(names)
+    unnamed = [column for column in range(width) if not given[column]]
+    full = [row.cells for row in rows if len(row.cells) == width]
+    return names, tuple(names[column] for column in unnamed if not any(cells[column] for cells in full))
+
+
+def with_mark(dialect: Dialect, block: bytes, coordinates: Sequence[str]) -> Dialect:
+    """Return `dialect` with the decimal mark that `block` shows, if it has none yet.
+
+    Coordinates are surely numbers, so they decide. Elsewhere 1,10 may be a list, and counts only beside
+    coordinates with commas, or between semicolons, which are used because the comma is taken.
+    """
+    syntax = dialect.syntax
+    comma = syntax.quote.encode() if syntax.delimiter == "," else b","  # a sign of one inside a field
+    if dialect.mark or not (b"." in block or comma in block):
+        return dialect
+    records = (record for _, record in syntax.records(block) if b"." in record or comma in record)
+    count = min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(dialect.names))
+    rows = [dict(zip(dialect.names, syntax.cells(record), strict=False)) for record in itertools.islice(records, count)]
+    own, every = [row.get(name, "") for row in rows for name in coordinates], [c for row in rows for c in row.values()]
+    others_count = syntax.delimiter == ";" or any("," in cell for cell in own)
+    sure = [list(itertools.filterfalse(_THOUSANDS.fullmatch, cells)) for cells in (own, every if others_count else [])]
+    for cells in (*sure, every if syntax.delimiter == ";" else [cell for cell in own if "." in cell]):
+        commas, points = (sum(mark in cell and is_number(cell) for cell in cells) for mark in ",.")
+        if commas or points:
+            return dialect._replace(mark="," if commas > points else ".")
+    return dialect

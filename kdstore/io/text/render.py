@@ -1,7 +1,5 @@
 """Rows as the bytes of CSV and JSON Lines, a column at a time."""
 
-import csv
-import io
 import json
 from collections.abc import Sequence
 
@@ -10,11 +8,9 @@ import pyarrow as pa
 import pyarrow.csv
 
 from kdstore.common.arrow import from_numpy, from_strings, is_text, null_mask, raw_bytes, raw_values
+from kdstore.io.text.exported import escaped, header_line
 
 _TEXT = pa.large_string()
-_FORMULA_START = np.isin(np.arange(256), list(b"=+-@\t\r\n "))
-_FORMULA = r"^([\t\r]|\s*(=|[-+@]\s*\S))"
-_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _CONTROL = r"[\x00-\x1f\x7f-\x9f\x{202a}-\x{202e}\x{2066}-\x{2069}]"
 
 
@@ -29,23 +25,16 @@ def _join(*pieces: str | pa.Array) -> pa.Array:
 
 
 def _harmless(text: pa.Array, terminal: bool) -> pa.Array:
-    """Put an apostrophe before what a spreadsheet would run, and hide what a terminal would obey."""
-    offsets, data = raw_bytes(text)
-    starts = offsets[:-1][offsets[:-1] < offsets[1:]]
-    if not (terminal or _FORMULA_START[data[starts]].any()):
-        return text
+    """Escape what a spreadsheet would run, and hide what a terminal would obey."""
+    if not terminal:
+        return escaped(text)
     import pyarrow.compute as pc
 
-    text = text.cast(_TEXT)
-    formula = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _NUMBER))
-    text = pc.if_else(formula, _join("'", text), text)
-    return pc.replace_substring_regex(text, _CONTROL, "\N{REPLACEMENT CHARACTER}") if terminal else text
+    return pc.replace_substring_regex(escaped(text), _CONTROL, "\N{REPLACEMENT CHARACTER}")
 
 
 def csv_header(names: Sequence[str], delimiter: str, terminal: bool) -> bytes:
-    line = io.StringIO()
-    csv.writer(line, delimiter=delimiter).writerow(_harmless(from_strings(names), terminal).to_pylist())
-    return line.getvalue().removesuffix("\r\n").encode() + b"\n"
+    return header_line(_harmless(from_strings(names), terminal).to_pylist(), delimiter)
 
 
 def csv_rows(batch: pa.RecordBatch, delimiter: str, terminal: bool) -> pa.Buffer:

@@ -1,124 +1,97 @@
-"""Records, fields and numbers in delimited text. Blocks are UTF-8 bytes that end in a line feed.
+"""Records and fields in a block of text. Arrow parses the rows; this finds where a block may be cut, and reads
+the few records that need a closer look.
 
-A record is one line, or several if a quoted field spans them. The delimiter " " stands for any run of
-spaces and tabs. Whatever rewrites a block keeps its line feeds, so that line numbers hold.
+A record is one line, or several if a quoted field spans them. The delimiter " " stands for any run of spaces
+and tabs. Whatever rewrites a block keeps its line ends, so that line numbers hold.
 """
 
-import csv
+import functools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-_COMMENT = re.compile(r"//|%|#(?!N/A$|[A-Z/0]+[!?]$)")  # but not a spreadsheet's #N/A or #DIV/0!
-_NUMBER = re.compile(r"[-+\u2212]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
-_QUOTED = rb'"(?:[^"]++|"")*+"'
+from kdstore.io.text.decoding import LINE_END
+from kdstore.io.text.options import NO_QUOTE
 
-
-def is_number(cell: str) -> bool:
-    return _NUMBER.fullmatch(cell) is not None
-
-
-def starts_comment(cell: str) -> bool:
-    return _COMMENT.match(cell) is not None
+DELIMITERS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars", " ": "spaces"}  # ties go to the first
+COMMENT = re.compile(r"//|%|#(?!N/A$|[A-Z/0]+[!?]$)")  # but not a spreadsheet's #N/A or #DIV/0!
+COUNT = re.compile("[0-9]{1,18}")  # of points, on a line of its own
 
 
 class Syntax(NamedTuple):
     delimiter: str
-    quoted: bool = True
+    quote: str = '"'
 
-    def _pattern(self, template: bytes) -> re.Pattern[bytes]:
-        """Compile `template`, in which D is the delimiter and Q a whole quoted field."""
-        quoted = rb"(?<![^D\n])" + _QUOTED + rb"(?= *[D\n])" if self.quoted else rb"(?!)"
-        return re.compile(template.replace(b"Q", quoted).replace(b"D", re.escape(self.delimiter).encode()))
+    def describe(self) -> str:
+        return f"separated by {DELIMITERS.get(self.delimiter, repr(self.delimiter))}"
+
+    def has_quotes(self, block: bytes) -> bool:
+        return self.quote != NO_QUOTE and self.quote.encode() in block
 
     def records(self, block: bytes) -> Iterator[tuple[int, bytes]]:
-        """Yield each record, line feed included, with the number of lines before it."""
+        """Yield each record that isn't an empty line, with the number of lines before it."""
         line = 0
-        for match in self._pattern(rb'(?:[^"\n]++|Q|")*+\n').finditer(block):
-            yield line, match[0]
-            line += match[0].count(b"\n")
+        for match in pattern(self, "(?:{quoted}|{bare})(?:[{d}](?:{quoted}|{bare}))*+{end}").finditer(block):
+            if match[0].strip(b"\r\n"):
+                yield line, match[0]
+            line += len(match[0].splitlines())
 
     def fields(self, record: bytes) -> list[str]:
-        """Return the fields of a record, without quotes or padding."""
-        text = record.decode().removesuffix("\n")
-        cells = text.split(self.delimiter)
-        if self.quoted and '"' in text:
-            try:
-                cells = next(csv.reader([text], delimiter=self.delimiter))
-            except csv.Error:  # a field beyond the csv module's limit; its content doesn't matter here
-                return self.fields(self._pattern(b"Q").sub(b"text", record).replace(b'"', b""))
-        return [cell.strip() for cell in cells]
+        """Return the fields of a record as they are written, with any quotes and padding."""
+        found = pattern(self, "({quoted}|{bare})(?:[{d}]|{end})").findall(record)
+        return [field.decode() for field in found if field or self.delimiter != " "]
 
-    def tidy(self, block: bytes) -> bytes:
-        """Remove the padding that a CSV parser would take for content."""
-        if self.delimiter == " ":
-            return _squeeze(block, self.quoted)
-        if not self.quoted or not self._pattern(rb'[D\n] +"').search(b"\n" + block):
-            return block
-        return self._pattern(rb"(Q)|(?<![^D\n]) +(" + _QUOTED + rb")(?= *[D\n])").sub(rb"\1\2", block)
+    def unquoted(self, field: str) -> str:
+        field = field.strip()
+        is_quoted = len(field) > 1 and field[0] == field[-1] == self.quote
+        return field[1:-1].replace(2 * self.quote, self.quote) if is_quoted else field
+
+    def cells(self, record: bytes) -> list[str]:
+        return [self.unquoted(field).strip() for field in self.fields(record)]
 
     def whole_records(self, block: bytes) -> tuple[bytes, bytes]:
-        """Return, tidied, the records before any with an unclosed or misplaced quote, and then the rest."""
-        if self.delimiter != " " and self._has_plain_quotes(block):
-            return block, b""
-        tidy = self.tidy(block)
-        if self._has_plain_quotes(tidy):
-            return tidy, b""
-        match = self._pattern(rb'(?:(?:[^"\n]++|Q|(?<=[^D\n])")*+\n)*+').match(tidy)
-        records = match[0] if match else b""
-        # The rest stays as it came: tidying can't see that a field is quoted until it has both quotes.
-        return records, block.split(b"\n", records.count(b"\n"))[-1]
+        """Return the records before any with an unclosed or misplaced quote, ready for Arrow, and then the rest."""
+        if not self.has_quotes(block) or self._has_plain_quotes(block):
+            return self.tidy(block), b""
+        field = "(?:{quoted}|(?!{pad}{q}){bare})"
+        match = pattern(self, "(?:" + field + "(?:[{d}]" + field + ")*+{end})*+").match(block)
+        records, rest = (match[0], block[match.end() :]) if match else (b"", block)
+        if pattern(self, "{q}(?:(?<= {q})| ++[{d}\r\n])").search(records):  # Arrow takes padding for content
+            records = pattern(self, "(?<![^{d}\r\n]){quoted}").sub(lambda quoted: quoted[0].strip(b" "), records)
+        return self.tidy(records), rest
 
     def _has_plain_quotes(self, block: bytes) -> bool:
         """Tell, much faster than a pattern could, whether every quote is where RFC 4180 would put it."""
-        if not self.quoted or b'"' not in block:
-            return True
         data = np.frombuffer(block, np.uint8)
-        quotes = np.flatnonzero(data == ord('"'))
-        outside = np.concatenate([data[quotes[0::2] - 1], data[quotes[1::2] + 1]])
-        return len(quotes) % 2 == 0 and not outside.tobytes().translate(None, f'"\n{self.delimiter}'.encode())
+        quotes = np.flatnonzero(data == ord(self.quote))
+        outside = np.concatenate([data[quotes[0::2] - 1], data[quotes[1::2] + 1]]).tobytes()
+        return len(quotes) % 2 == 0 and not outside.translate(None, f"{self.quote}{self.delimiter}\r\n".encode())
 
-    def odd_lines(self) -> re.Pattern[bytes]:
-        """Match quoted fields and, as group 1, lines that may be empty rows, comments or counts."""
-        return self._pattern(rb'(?m)^((?:[D \t\x1a]|"")++$|[ \t"]*+(?:#|//|%).*|\d+[D ]*$)|Q')
-
-    def decimal_mark(self, block: bytes) -> str | None:
-        """Return the mark that most of the block's decimals use, or None if nothing tells."""
-        if self.delimiter == ",":
-            commas = re.findall(rb'"([-+]?\d*,\d+)(?:[eE][-+]?\d+)?"', block)
-        else:
-            commas = self._pattern(rb'(?<![^D\n "])([-+]?\d*,\d+)(?:[eE][-+]?\d+)?(?![^D\n "])').findall(block)
-        points = self._pattern(rb'(?<![^D\n "])([-+]?\d*\.\d+)(?:[eE][-+]?\d+)?(?![^D\n "])').findall(block)
-        # 1,234 and 1.234 may be thousands, so they count only if nothing else does.
-        thousands = re.compile(rb"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-        sure_commas, sure_points = (sum(not thousands.fullmatch(n) for n in found) for found in (commas, points))
-        if sure_commas or sure_points:
-            return "," if sure_commas > sure_points else "."
-        if self.delimiter == ";" and len(commas) > len(points):
-            return ","
-        return "." if points else None
+    def tidy(self, block: bytes) -> bytes:
+        """If spaces part the fields, leave one between each two, as Arrow needs."""
+        if self.delimiter != " ":
+            return block
+        data = np.frombuffer(block, np.uint8)
+        blank, ends = (data == ord(" ")) | (data == ord("\t")), (data == ord("\n")) | (data == ord("\r"))
+        if self.has_quotes(block):
+            edges = np.zeros(len(data), bool)
+            for match in pattern(self, "(?<![^{d}\r\n]){quoted}").finditer(block):
+                edges[match.start()] = edges[match.end()] = True
+            blank &= ~np.logical_xor.accumulate(edges)
+        if b"\t" in block:
+            data = np.where(blank, np.uint8(ord(" ")), data)
+        if (extra := blank & np.roll(blank | ends, -1)).any():
+            data, blank, ends = data[~extra], blank[~extra], ends[~extra]
+        leading = blank & np.roll(ends, 1)  # the block ends in a line end, so this covers its first line
+        return (data[~leading] if leading.any() else data).tobytes()
 
 
-def _squeeze(block: bytes, quoted: bool) -> bytes:
-    """Turn each run of spaces and tabs between fields into one space, and drop those at a line's ends."""
-    data = np.frombuffer(block, np.uint8)
-    blank = (data == ord(" ")) | (data == ord("\t"))
-    if quoted and b'"' in block:
-        blank &= ~_inside_quotes(data)
-    breaks = data == ord("\n")
-    if b"\t" in block:
-        data = np.where(blank, np.uint8(ord(" ")), data)
-    extra = blank & np.roll(blank | breaks, -1)
-    if extra.any():
-        data, blank, breaks = data[~extra], blank[~extra], breaks[~extra]
-    leading = blank & np.roll(breaks, 1)  # the block ends in a line feed, so this covers its first line
-    return (data[~leading] if leading.any() else data).tobytes()
-
-
-def _inside_quotes(data: np.ndarray) -> np.ndarray:
-    edges = np.zeros(len(data) + 1, bool)
-    for match in re.finditer(rb"(?<![^ \t\n])" + _QUOTED + rb"(?=[ \t\n])", data.data):
-        edges[match.start()] = edges[match.end()] = True
-    return np.logical_xor.accumulate(edges[:-1])
+@functools.lru_cache
+def pattern(syntax: Syntax, template: str) -> re.Pattern[bytes]:
+    """Compile `template`. In it {d} is the delimiter, {q} the quote, and {quoted} and {bare} are whole fields."""
+    d, pad = (" \t", "") if syntax.delimiter == " " else (re.escape(syntax.delimiter), " *+")
+    q = re.escape(syntax.quote)
+    quoted = f"{pad}{q}(?:[^{q}]++|{q}{q})*+{q}{pad}(?=[{d}\r\n])"
+    return re.compile(template.format(d=d, q=q, pad=pad, quoted=quoted, bare=f"[^{d}\r\n]*+", end=LINE_END).encode())
