@@ -106,7 +106,7 @@ text_options = together(
     click.option("--quote", metavar="CHAR", help="What encloses a field of text, or none."),
     click.option("--header/--no-header", default=None, help="Whether text starts with the names of its columns."),
     click.option("--skip-rows", type=int, metavar="N", help="Lines to skip at the top of text."),
-    click.option("--missing", type=NAMES, help="Cells of text that stand for no value, as in -9999,n/a."),
+    click.option("--missing", type=NAMES, help="Cells of text that stand for no value: -9999,n/a; '' for none."),
 )
 
 points = click.option(

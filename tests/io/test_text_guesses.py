@@ -163,6 +163,10 @@ def test_lines_are_counted_across_blocks(tmp_path, end):
         built(tmp_path, text, memory="8MB")
 
 
+def test_a_quoted_value_that_starts_like_a_comment_is_kept(tmp_path):
+    assert built(tmp_path, 'n,x,y\n"#a\nb",1,2\n"# c, d",,\n')[1] == {"n": ["#a\nb"]}
+
+
 def test_chunks_keep_to_their_size(tmp_path):
     sizes = [len(chunk.points) for chunk in read(saved(tmp_path, "x,y\n" + "1,2\n" * 100_000), chunk_bytes=16_000)]
     assert (sum(sizes), max(sizes) <= 1000) == (100_000, True)

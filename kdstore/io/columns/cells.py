@@ -130,11 +130,12 @@ def _values(cells: Cells, placeholders: bool) -> pa.Array:
     strings = cells.strings
     offsets, data = raw_bytes(strings)
     data = data[offsets[0] : offsets[-1]]
-    if (data <= ord(" ")).any():
+    if (data.view(np.int8) <= ord(" ")).any():  # signed, to take in the spaces beyond ASCII
         strings = pc.utf8_trim_whitespace(strings)
     if placeholders and (data > ord("9")).any():  # as some character of each placeholder is
         return _nulled(strings, raw_values(pc.is_in(strings, from_strings(["", *PLACEHOLDERS]).cast(strings.type))))
-    return _nulled(strings, np.diff(raw_bytes(strings)[0]) == 0)
+    offsets = raw_bytes(strings)[0]
+    return _nulled(strings, offsets[1:] == offsets[:-1])
 
 
 def _nulled(strings: pa.Array, rows: np.ndarray) -> pa.Array:

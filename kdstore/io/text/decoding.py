@@ -1,6 +1,7 @@
 """A text file's bytes as blocks of whole lines in UTF-8. Line ends stay as they are: a quoted value may hold them."""
 
 import codecs
+import itertools
 import re
 from collections.abc import Iterator
 from typing import IO, Any
@@ -38,29 +39,28 @@ def too_long(line: int) -> LineError:
 
 def line_blocks(file: IO[bytes], request: ReadRequest, line: int = 1) -> Iterator[bytes]:
     """Yield blocks that parse to about `chunk_bytes`, and have room for any record. `line` numbers the first line."""
-    decoder = webencodings.IncrementalDecoder(_encoding(request.text.encoding or "utf-8"), errors="strict")
+    pieces = _pieces(file, request.text.encoding or "utf-8", line)
     count = max(request.chunk_bytes // _GROWTH, MAX_RECORD_BYTES) // _PIECE_BYTES
-    rest, piece = b"", b"more"
-    while piece:
-        pieces = [rest]
+    return iter(lambda: b"".join(itertools.islice(filter(None, pieces), count)), b"")
+
+
+def _pieces(file: IO[bytes], encoding: str, line: int) -> Iterator[bytes]:
+    decoder, rest = webencodings.IncrementalDecoder(_encoding(encoding), errors="strict"), b""
+    for data in itertools.chain(iter(lambda: file.read(_PIECE_BYTES), b""), [b""]):
         try:
-            while piece and len(pieces) <= count:
-                piece = file.read(_PIECE_BYTES)
-                pieces.append(decoder.decode(piece, final=not piece).encode())
+            text = rest + decoder.decode(data, final=not data).encode()
         except UnicodeError as error:
             read = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
-            raise _not_text(line + count_lines(b"".join(pieces) + read), b"\0" in piece) from None
-        block = b"".join(pieces)
-        if b"\0" in block:
-            raise _not_text(line + count_lines(block.partition(b"\0")[0]), has_zeros=True)
-        if not piece and block and not block.endswith(b"\n"):
-            block += b"\n"
-        stop = max(block.rfind(b"\n"), block.rfind(b"\r", block.rfind(b"\n") + 1, -1)) + 1  # a last CR may get its LF
-        block, rest = block[:stop], block[stop:]
-        del pieces
-        if block:
-            yield block
-        line += count_lines(block)
+            raise _not_text(line + count_lines(rest + read), has_zeros=b"\0" in data) from None
+        if b"\0" in text:
+            raise _not_text(line + count_lines(text.partition(b"\0")[0]), has_zeros=True)
+        if text and not data:
+            text += b"\n"
+        stop = text.rfind(b"\n") + 1
+        stop = text.rfind(b"\r", stop, -1) + 1 or stop  # a CR at the very end waits, as an LF may follow it
+        lines, rest = text[:stop], text[stop:]
+        yield lines
+        line += count_lines(lines)
         if len(rest) > MAX_RECORD_BYTES:
             raise too_long(line)
 

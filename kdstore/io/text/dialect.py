@@ -45,7 +45,8 @@ class Dialect(NamedTuple):
 class _Row(NamedTuple):
     line: int  # how many lines come before it
     record: bytes
-    cells: list[str]
+    fields: list[str]  # as they are written
+    cells: list[str]  # without quotes and padding
     numbers: set[int]  # the columns that hold one
     comment: bool
 
@@ -60,7 +61,7 @@ class _Sample:
         self.width = Counter(len(row.cells) for row in reversed(counted)).most_common(1)[0][0]
         self.body = [row for row in counted if row.numbers and len(row.cells) == self.width]
         votes = Counter(column for row in self.body for column in row.numbers)
-        self.numeric = {column for column in votes if 2 * votes[column] > len(self.body)}
+        self.numeric = {column for column in votes if 2 * votes[column] > len(self.body)}  # mostly numbers
         # The header is no later than the first row of data, and given `skip_rows` no title comes before it.
         last = next(filter(self.is_data, self.rows), self.rows[-1]) if request.text.skip_rows is None else self.plain[0]
         self.top = [row for row in self.rows if row.line <= last.line]
@@ -69,6 +70,7 @@ class _Sample:
         self.named = max(named, key=lambda row: (self.fits(row), not row.comment), default=None)
         share = sum(len(row.numbers) / _filled(row) for row in self.body) / len(self.plain)
         fits = self.named is not None and self.fits(self.named)
+        # The best delimiter gives a header that names the coordinates, or else the largest share of numbers.
         self.score = (fits, round(share, 6), syntax.delimiter != request.text.decimal, self.width > 1, bool(named))
 
     def is_data(self, row: _Row) -> bool:
@@ -78,13 +80,11 @@ class _Sample:
 
     def names(self, row: _Row) -> list[str]:
         """Return a row's cells as names: without the mark, if it is a comment."""
-        if row.comment and (first := row.cells[0].lstrip("#/%").strip()):
+        if not row.comment:
+            return row.cells
+        if first := row.cells[0].lstrip("#/%").strip():
             return [first, *row.cells[1:]]
-        return (
-            row.cells[1:]
-            if row.comment and self.syntax.delimiter == " " and len(row.cells) != self.width
-            else row.cells
-        )
+        return row.cells[1:] if self.syntax.delimiter == " " and len(row.cells) != self.width else row.cells
 
     def fits(self, row: _Row) -> bool:
         """Tell whether `row` has a name for each field, give or take trailing delimiters."""
@@ -132,17 +132,18 @@ def _rows(head: bytes, syntax: Syntax, skipped: int) -> list[_Row]:
     rows: list[_Row] = []
     count = size = length = 0
     for line, record in syntax.records(head):
-        cells = syntax.cells(record)
+        fields = syntax.fields(record)
+        cells = [syntax.unquoted(field).strip() for field in fields]
         if any(cells):
             comment = COMMENT.match(cells[0]) is not None and not record.startswith(syntax.quote.encode())
             numbers = {column for column, cell in enumerate(cells) if is_number(cell)}
-            rows.append(_Row(skipped + line, record, cells, numbers, comment))
+            rows.append(_Row(skipped + line, record, fields, cells, numbers, comment))
             if not comment:
                 count, size, length = count + 1, size + len(cells), length + len(record)
         is_enough = count >= _SAMPLE_ROWS or (size > _SAMPLE_CELLS and count > 5)
         if is_enough or length > _SAMPLE_BYTES or len(rows) > _SAMPLE_COMMENTS:
             break
-    return rows or [_Row(skipped, b"", [""], set(), False)]
+    return rows or [_Row(skipped, b"", [""], [""], set(), False)]
 
 
 def _used(cells: list[str]) -> int:
@@ -179,9 +180,9 @@ def sniff(head: bytes, is_cloud: bool, request: ReadRequest) -> Dialect:
     above = [row for row in above if row is header or not row.comment or not header]
     skip = above[-1].line + len(above[-1].record.splitlines()) if above else options.skip_rows or 0
 
-    exact = exported_names(syntax, header.record, [row.record for row in rows]) if header and not header.line else None
+    exact = exported_names(syntax, header.record, [row.fields for row in rows]) if header and not header.line else None
     names, unused = _columns(sample, header, exact, rows, is_cloud)
-    padded = sum(any(field != field.strip(" ") for field in syntax.fields(row.record)) for row in rows)
+    padded = sum(any(field != field.strip(" ") for field in row.fields) for row in rows)
     return Dialect(
         syntax,
         names,
@@ -244,10 +245,14 @@ def with_mark(dialect: Dialect, block: bytes, coordinates: Sequence[str]) -> Dia
     records = (record for _, record in syntax.records(block) if b"." in record or comma in record)
     count = min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(dialect.names))
     rows = [dict(zip(dialect.names, syntax.cells(record), strict=False)) for record in itertools.islice(records, count)]
-    own, every = [row.get(name, "") for row in rows for name in coordinates], [c for row in rows for c in row.values()]
-    others_count = syntax.delimiter == ";" or any("," in cell for cell in own)
-    sure = [list(itertools.filterfalse(_THOUSANDS.fullmatch, cells)) for cells in (own, every if others_count else [])]
-    for cells in (*sure, every if syntax.delimiter == ";" else [cell for cell in own if "." in cell]):
+    own = [row.get(name, "") for row in rows for name in coordinates]
+    every = [cell for row in rows for cell in row.values()]
+    witnesses = [
+        itertools.filterfalse(_THOUSANDS.fullmatch, own),
+        itertools.filterfalse(_THOUSANDS.fullmatch, every if syntax.delimiter == ";" or "," in "".join(own) else []),
+        every if syntax.delimiter == ";" else [cell for cell in own if "." in cell],
+    ]
+    for cells in map(list, witnesses):
         commas, points = (sum(mark in cell and is_number(cell) for cell in cells) for mark in ",.")
         if commas or points:
             return dialect._replace(mark="," if commas > points else ".")

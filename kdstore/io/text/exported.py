@@ -53,12 +53,12 @@ def header_line(names: Sequence[str], delimiter: str) -> bytes:
     return f"{delimiter.join(fields)}\n".encode()
 
 
-def exported_names(syntax: Syntax, header: bytes, records: Sequence[bytes]) -> list[str] | None:
-    """Return the names in `header`, if it and the first `records` are in our style."""
+def exported_names(syntax: Syntax, header: bytes, rows: Sequence[list[str]]) -> list[str] | None:
+    """Return the names in `header`, if it and the fields of the first `rows` are in our style."""
     names = [syntax.unquoted(field) for field in syntax.fields(header)]
     if syntax not in (Syntax(","), Syntax("\t")) or header != header_line(names, syntax.delimiter):
         return None
-    fields = [field for record in records for field in syntax.fields(record)]
+    fields = [field for row in rows for field in row]
     if not all(map(_FIELD.fullmatch, fields)) or (fields and not any(map(is_number, fields))):
         return None
     return unescaped(from_strings(names)).to_pylist()

@@ -27,8 +27,9 @@ from kdstore.io.text.syntax import COMMENT, COUNT, pattern
 
 _TOTAL = re.compile(rb"\W*(grand )?(total|sum)", re.IGNORECASE)
 _TOTAL_ERROR = 1e-4  # a spreadsheet shows its sums rounded
+_COMMENT_LINE = "[ \t]*+(?:{q}(?=(?:[^{q}\r\n]|{q}{q})*+{q}))?(?:#|//|%)[^\r\n]*+"  # a spreadsheet may have quoted it
 # A line that may be an empty row, a comment or a count, as group 1; or else a quoted field, to be stepped over.
-_ODD = "(?<![^\r\n])((?:[{d} \t\x1a]|{q}{q})++|[ \t{q}]*+(?:#|//|%)[^\r\n]*+|[0-9]++[{d} ]*+)(?=[\r\n])"
+_ODD = "(?<![^\r\n])((?:[{d} \t\x1a]|{q}{q})++|" + _COMMENT_LINE + "|[0-9]++[{d} ]*+)(?=[\r\n])"
 _ODD_OR_QUOTED = _ODD + "|(?<![^{d}\r\n]){quoted}"
 _UNLESS_PLAIN = f"if quotes are ordinary characters, pass {spelt('quote', 'none')}"
 
@@ -65,7 +66,10 @@ class _Parser:
         self.sums = np.zeros(len(coordinates))
 
     def record_blocks(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
-        """Cut `blocks` again, so that no quoted field spans two."""
+        """Cut `blocks` again, so that no quoted field spans two. Parse each before asking for the next.
+
+        Tab-separated files often have no quoting. That is `undecided` until some field starts with a quote.
+        """
         held, undecided = b"", self.dialect.may_be_unquoted
         for more in itertools.chain(blocks, [b""]):
             waited, block = bool(held), held + more
@@ -90,9 +94,8 @@ class _Parser:
         syntax, first, lines = self.syntax, self.line, count_lines(block)
         table = self._read_numbers(block)
         if table is None:
-            block = pattern(syntax, _ODD_OR_QUOTED if syntax.has_quotes(block) else _ODD).sub(
-                self._unless_skipped, block
-            )
+            odd = pattern(syntax, _ODD_OR_QUOTED if syntax.has_quotes(block) else _ODD)
+            block = odd.sub(self._unless_skipped, block)
             table = self._read_numbers(block)
         if table is None:
             table = self._read(block, pa.string(), syntax.quote)  # `parse_coordinates` will say what is wrong
@@ -182,8 +185,10 @@ class _Parser:
 
     def _is_comment(self, cells: list[str]) -> bool:
         positions = [self.positions[name] for name in self.coordinates]
-        if not COMMENT.match(cells[0]) or 0 in positions:
-            return COMMENT.match(cells[0]) is not None
+        if not COMMENT.match(cells[0]):
+            return False
+        if 0 in positions:
+            return True
         # "#ff0000" or "#1 Well" may be a value: it is, if the rest looks like a row.
         if len(cells) == len(self.dialect.names) and cells[0].strip("#/%"):
             return not any(map(is_number, cells))
