@@ -41,6 +41,9 @@ class Finding(NamedTuple):
     unclear: str = ""  # what this text looks like, and how to have it read so
 
 
+ONLY_TEXT = Finding(TEXT, from_cells=True)  # which no later cell can change
+
+
 def examine_values(array: pa.Array) -> Finding:
     """Return the needs of typed values."""
     if array.null_count == len(array):
@@ -55,6 +58,8 @@ def examine_values(array: pa.Array) -> Finding:
 
 def examine_cells(cells: Cells) -> Finding:
     """Return the narrowest type that loses nothing of `cells`."""
+    if len(cells.strings) > _PROBE and examine_cells(cells._replace(strings=cells.strings[:_PROBE])) == ONLY_TEXT:
+        return ONLY_TEXT
     strings = _values(cells, cells.placeholders and not cells.quoted).drop_null()
     if len(strings) == 0:
         return Finding(TEXT, from_cells=True, empty=True)

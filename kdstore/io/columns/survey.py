@@ -10,14 +10,13 @@ import pyarrow as pa
 from kdstore.common.arrow import numpy_dtype
 from kdstore.common.messages import show
 from kdstore.errors import InputError
-from kdstore.io.columns.cells import Finding, examine_cells, examine_values
+from kdstore.io.columns.cells import ONLY_TEXT, Finding, examine_cells, examine_values
 from kdstore.io.columns.conversion import forced_field, match_columns
 from kdstore.io.columns.types import TEXT, parse_type, type_name, unpack
 from kdstore.io.layout import column_named
 from kdstore.io.model import Cells, RowNamer
 
 _UNITS = ["s", "ms", "us", "ns"]
-_ONLY_TEXT = Finding(TEXT, from_cells=True)
 
 
 class Survey:
@@ -42,7 +41,7 @@ class Survey:
             column = unpack(columns, spelling)
             if not isinstance(column, Cells):
                 findings.add(examine_values(column))
-            elif _ONLY_TEXT not in findings:
+            elif ONLY_TEXT not in findings:
                 findings.add(examine_cells(column))
 
     def merge(self, other: "Survey") -> None:
@@ -70,7 +69,7 @@ def _resolve(name: str, all_findings: set[Finding]) -> pa.DataType:
     findings = [finding for finding in all_findings if not finding.empty]
     if not findings:
         return _common([finding for finding in all_findings if finding.type != pa.null()]) or TEXT
-    if _ONLY_TEXT not in findings and (unclear := max(finding.unclear for finding in findings)):
+    if ONLY_TEXT not in findings and (unclear := max(finding.unclear for finding in findings)):
         warnings.warn(f"column {show(name)} is kept as text, since it holds {unclear}", stacklevel=2)
     if (kind := _common(findings)) is not None:
         return kind
