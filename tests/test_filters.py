@@ -194,14 +194,16 @@ def test_every_search_finds_just_the_points_that_pass(rng, strategy, limit, form
 
 
 @pytest.mark.parametrize(
-    ("limit", "count", "made"), [(500, 1, set()), (500, 300, {"masks", "masked"}), (2, 300, {"masks", "own tree"})]
+    ("limit", "count", "made"),
+    [(500, 1, set()), (500, 300, {"masks", "masked_trees"}), (2, 300, {"masks", "own_tree"})],
 )
 def test_the_way_of_filtering_suits_the_batch_and_the_share_that_passes(rng, limit, count, made):
     (world, ranks), queries = labelled(rng, 70_000, "smooth"), scatter(rng, count, 2)
 
     distances, ids = world.index.nearest(queries, 2, where=f"big < {BIG + limit}")
     assert_neighbors((distances[:9], ids[:9]), world.only((ranks < limit).filled(False)), queries[:9], 2)
-    assert set(world.index._view.cache["where"][2]) == made
+    selected = world.index._view.cache["where"]
+    assert {name for name in ("masks", "masked_trees", "own_tree") if getattr(selected, name) is not None} == made
 
 
 @pytest.mark.parametrize("options", [{"period": [1.0, INF]}, {"dtype": "float32"}])

@@ -1,18 +1,14 @@
-"""`where` expressions. Python's parser reads them, and a few kinds of node become Arrow calls. Nothing runs as code.
+"""A parsed `where` expression as calls on Arrow arrays. Nothing runs as code.
 
 Logic has three values, as in SQL: a comparison with a missing value is unknown, and so is its negation.
 """
 
-import ast
 import datetime
 import functools
-import io
 import math
 import re
-import tokenize
-import warnings
 import zoneinfo
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -23,23 +19,16 @@ import pyarrow.compute as pc
 from kdstore.common.arrow import from_numpy, from_strings, numpy_dtype
 from kdstore.common.messages import show
 from kdstore.common.options import clamp
-from kdstore.errors import InputError, KDStoreError
+from kdstore.errors import InputError
+from kdstore.filter.parser import AllOf, AnyOf, Comparison, Constant, Members, Name, Not, Term, parse
+from kdstore.filter.tokens import Number, refusal
 
-MAX_LENGTH = 1_000_000
 Columns = Mapping[str, pa.Array]
 Test = Callable[[Columns], pa.Array]
 
-_COMPARISONS = {
-    ast.Eq: "equal",
-    ast.NotEq: "not_equal",
-    ast.Lt: "less",
-    ast.LtE: "less_equal",
-    ast.Gt: "greater",
-    ast.GtE: "greater_equal",
-}
+_FUNCTIONS = {"==": "equal", "!=": "not_equal", "<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal"}
 _MIRRORED = {"less": "greater", "less_equal": "greater_equal", "greater": "less", "greater_equal": "less_equal"}
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-_STRING_OR_BACKTICKS = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')|`([^`]*)`""")
 
 
 def without_nan(values: pa.Array) -> pa.Array:
@@ -67,21 +56,8 @@ class Expression:
 
     def __init__(self, text: str, lookup: Callable[[str], Column]) -> None:
         self._text, self._lookup = text, lookup
-        self._quoted: dict[str, str] = {}
         self.names: set[str] = set()
-        if len(text) > MAX_LENGTH:
-            raise self._error(f"it is over {MAX_LENGTH:,} characters long; pass a bool array instead")
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                self._test = self._condition(ast.parse(self._as_python(text), mode="eval").body)
-        except (SyntaxError, tokenize.TokenError) as error:
-            raise self._error(f"{error.args[0]}; compare with ==, and put odd names in `backticks`") from None
-        except (RecursionError, MemoryError):
-            raise self._error("it is nested too deeply") from None
-        except KDStoreError:
-            raise
-        except ValueError as error:  # a lone surrogate, or an int too long to print
-            raise self._error(str(error)) from None
+        self._test = self._condition(parse(text))
         del self._lookup  # it holds the view, which caches this: a cycle would keep a closed file mapped
 
     def matches(self, columns: Columns) -> np.ndarray:
@@ -92,75 +68,43 @@ class Expression:
         return np.unpackbits(bits, count=passed.offset + len(passed), bitorder="little")[passed.offset :].view(bool)
 
     def _error(self, problem: str) -> InputError:
-        return InputError(f"can't use where={show(self._text)}: {problem}")
+        return refusal(self._text, problem)
 
-    def _as_python(self, text: str) -> str:
-        """Replace backticked names, and give &, | and ~ the precedence of and, or and not, as pandas does."""
+    def _column(self, name: Name) -> Column:
+        column = self._lookup(name.name)
+        self.names.add(column.name)
+        return column
 
-        def name_for(match: re.Match[str]) -> str:
-            if match[1]:
-                return match[1]
-            self._quoted[name := f"_backticked_{len(self._quoted)}_"] = match[2]
-            return f" {name} "
+    def _condition(self, term: Term) -> Test:
+        if isinstance(term, AllOf | AnyOf):
+            join = pc.and_kleene if isinstance(term, AllOf) else pc.or_kleene
+            return _joined(join, [self._condition(part) for part in term.terms])
+        if isinstance(term, Not):
+            return _negated(self._condition(term.term))
+        if isinstance(term, Comparison):
+            return self._comparison(term)
+        if isinstance(term, Name) and (column := self._column(term)).type == pa.bool_():
+            return lambda columns: columns[column.name]
+        raise self._error(f"{_described(term)} is not a condition; compare a column with something")
 
-        tokens = tokenize.generate_tokens(io.StringIO(f"({_STRING_OR_BACKTICKS.sub(name_for, text)})").readline)
-        return " ".join({"&": "and", "|": "or", "~": "not"}.get(token.string, token.string) for token in tokens)
-
-    def _condition(self, node: ast.expr) -> Test:
-        if isinstance(node, ast.BoolOp):
-            join = pc.and_kleene if isinstance(node.op, ast.And) else pc.or_kleene
-            return _joined(join, [self._condition(value) for value in node.values])
-        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
-            return _negated(self._condition(node.operand))
-        if isinstance(node, ast.Compare):
-            operands = [self._operand(operand) for operand in [node.left, *node.comparators]]
-            return _joined(pc.and_kleene, list(map(self._comparison, operands, node.ops, operands[1:])))
-        operand = self._operand(node)
-        if not isinstance(operand, Column) or operand.type != pa.bool_():
-            raise self._error(f"{show(ast.unparse(node))} is not a condition; compare a column with something")
-        return lambda columns: columns[operand.name]
-
-    def _operand(self, node: ast.expr) -> Any:
-        """Return a `Column`, a constant, or a list of constants."""
-        if isinstance(node, ast.Name) and node.id == "inf":
-            return math.inf
-        if isinstance(node, ast.Name):
-            column = self._lookup(self._quoted.get(node.id, node.id))
-            self.names.add(column.name)
-            return column
-        if isinstance(node, ast.Constant) and isinstance(node.value, int | float | str):
-            return node.value
-        if isinstance(node, ast.List | ast.Tuple | ast.Set):
-            return [self._operand(item) for item in node.elts]
-        is_signed = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub | ast.UAdd)
-        if (
-            is_signed
-            and isinstance(node, ast.UnaryOp)
-            and isinstance(value := self._operand(node.operand), int | float)
-        ):
-            return -value if isinstance(node.op, ast.USub) else value
-        raise self._error(f"{show(ast.unparse(node))} is not a column, a number, a string or a list")
-
-    def _comparison(self, left: Any, operator: ast.cmpop, right: Any) -> Test:
-        if (
-            isinstance(left, Column)
-            and isinstance(right, list)
-            and type(operator) in (ast.In, ast.NotIn, ast.Eq, ast.NotEq)
-        ):
-            test = _membership(left, [self._constant(left, value) for value in right])
-            return test if isinstance(operator, ast.In | ast.Eq) else _negated(test)
-        function = _COMPARISONS.get(type(operator))
-        if function is None:
-            raise self._error("use ==, !=, <, <=, >, >=, or a column followed by in and a list")
-        if isinstance(left, Column) and isinstance(right, Column):
-            if left.kind != right.kind or (left.kind == "time" and (left.type.tz is None) != (right.type.tz is None)):
-                raise self._error(f"{show(left.name)} and {show(right.name)} hold different kinds of value")
-            return functools.partial(self._compare_columns, left, function, right)
-        if isinstance(right, Column):
+    def _comparison(self, comparison: Comparison) -> Test:
+        left, function, right = comparison.left, _FUNCTIONS[comparison.operator], comparison.right
+        if isinstance(left, Constant):
             left, function, right = right, _MIRRORED.get(function, function), left
-        if not isinstance(left, Column):
-            raise self._error("each comparison needs a column on one side")
-        return _against_constant(left, function, self._constant(left, right))
+        if not isinstance(left, Name):
+            raise self._error("each comparison needs a column on one side, and a list comes after its column")
+        column = self._column(left)
+        if isinstance(right, Constant):
+            return _against_constant(column, function, self._constant(column, right))
+        if isinstance(right, Members) and function in ("equal", "not_equal"):
+            test = _membership(column, [self._constant(column, constant) for constant in right.constants])
+            return test if function == "equal" else _negated(test)
+        if not isinstance(right, Name):
+            raise self._error(f"{comparison.operator} can't take {_described(right)}; give a column or a constant")
+        other = self._column(right)
+        if column.kind != other.kind or (column.kind == "time" and bool(column.type.tz) != bool(other.type.tz)):
+            raise self._error(f"{show(column.name)} and {show(other.name)} hold different kinds of value")
+        return functools.partial(self._compare_columns, column, function, other)
 
     def _compare_columns(self, left: Column, function: str, right: Column, columns: Columns) -> pa.Array:
         sides = [left.read(columns), right.read(columns)]
@@ -171,23 +115,33 @@ class Expression:
         except pa.ArrowInvalid as error:
             raise self._error(f"{show(left.name)} and {show(right.name)} can't be compared exactly ({error})") from None
 
-    def _constant(self, column: Column, value: Any) -> Any:
+    def _constant(self, column: Column, constant: Constant) -> str | Number:
         """Return a constant as the column would hold it. A time becomes an exact count of its ticks."""
-        if not isinstance(value, int | float if column.kind == "number" else str):
-            needed = {"number": "a number", "text": "a string in quotes", "time": "a date in quotes"}[column.kind]
-            raise self._error(f"{show(column.name)} must be compared with {needed}, not {show(value)}")
-        if column.kind != "time":
-            return value
+        value, kind = constant.value, column.kind
+        if isinstance(value, str) == (kind == "number"):
+            needed = {"number": "a number", "text": "a string in quotes", "time": "a date in quotes"}[kind]
+            raise self._error(f"{show(column.name)} must be compared with {needed}, not {_described(constant)}")
+        return self._ticks(column, str(value)) if kind == "time" else value
+
+    def _ticks(self, column: Column, value: str) -> Fraction:
+        digits = re.search(r"[.,](\d+)", value)  # datetime would drop the nanoseconds
         try:
-            moment = datetime.datetime.fromisoformat(str(value))
+            moment, fraction = datetime.datetime.fromisoformat(value), Fraction(f"0.{digits[1]}" if digits else 0)
         except ValueError:
             raise self._error(f"{show(value)} is not a date like '2024-03-01' or '2024-03-01T12:30'") from None
         if moment.tzinfo and not column.type.tz:
             raise self._error(f"{show(value)} has a time zone, but {show(column.name)} has none")
         zone = moment.tzinfo or _time_zone(column.type.tz or "UTC")
         seconds = round(moment.replace(tzinfo=zone, microsecond=0).timestamp())
-        digits = re.search(r"[.,](\d+)", str(value))  # datetime would drop the nanoseconds
-        return (seconds + Fraction(f"0.{digits[1] if digits else 0}")) * _TICKS_PER_SECOND[column.type.unit]
+        return (seconds + fraction) * _TICKS_PER_SECOND[column.type.unit]
+
+
+def _described(term: Term) -> str:
+    if isinstance(term, Name):
+        return show(term.name)
+    if isinstance(term, Constant):
+        return show(term.value) if isinstance(term.value, str) else f"the number {term.typed[:60]}"
+    return "a list" if isinstance(term, Members) else "a condition"
 
 
 def _time_zone(name: str) -> datetime.tzinfo | None:
@@ -221,42 +175,48 @@ def _rounded_off(values: pa.Array, rounded: pa.Array) -> pa.Array:
     return pc.add(pc.subtract(high, rounded), low.cast(pa.float64()))
 
 
-def _nearest_value(column: Column, constant: Any) -> tuple[pa.Array, Any]:
-    """Return the closest value that the column's type has, in Arrow and in Python."""
+def _nearest_values(column: Column, constants: Sequence[Any]) -> tuple[pa.Array, Sequence[Any]]:
+    """Return the closest values that the column's type has, in Arrow and in Python."""
     if column.kind == "text":
-        return from_strings([constant]), constant
+        return from_strings(constants), constants
     if pa.types.is_floating(column.type):
         with np.errstate(over="ignore"):
-            value = np.array([clamp(constant)], numpy_dtype(column.type))
+            floats = np.array([float(clamp(constant)) for constant in constants]).astype(numpy_dtype(column.type))
         # 0.1 means the column's own 0.1, as in numpy. Only an int, or what overflows, is taken exactly.
-        return from_numpy(value), value.item() if isinstance(constant, int) or np.isinf(value[0]) else constant
+        return from_numpy(floats), [
+            value if isinstance(constant, int) or math.isinf(value) else constant
+            for value, constant in zip(floats.tolist(), constants, strict=True)
+        ]
     dtype = np.dtype("u1" if column.type == pa.bool_() else "i8" if column.kind == "time" else numpy_dtype(column.type))
-    whole = round(min(max(constant, np.iinfo(dtype).min), np.iinfo(dtype).max))
-    array = from_numpy(np.array([whole], dtype))
-    return array.view(column.type) if column.kind == "time" else array, whole
+    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    wholes = [round(min(max(constant, least), most)) for constant in constants]
+    array = from_numpy(np.array(wholes, dtype))
+    return array.view(column.type) if column.kind == "time" else array, wholes
 
 
 def _against_constant(column: Column, function: str, constant: Any) -> Test:
     """Compare in the column's own type, so that no 64-bit integer is rounded on the way."""
-    array, value = _nearest_value(column, constant)
+    array, [value] = _nearest_values(column, [constant])
     if value != constant and function in ("equal", "not_equal"):
         unchanging = "not_equal" if function == "equal" else "equal"  # of a value with itself
         return lambda columns: pc.call_function(unchanging, [column.read(columns)] * 2)
     if value != constant:  # no value lies between the two, so only the strictness can change
         side = function.removesuffix("_equal")
-        function = side + "_equal" * ((value < constant) == (side == "less"))
+        value_passes = value < constant if side == "less" else value > constant
+        function = f"{side}_equal" if value_passes else side
     return lambda columns: pc.call_function(function, [column.read(columns), array[0]])
 
 
 def _membership(column: Column, constants: list[Any]) -> Test:
-    nearest = [(*_nearest_value(column, constant), constant) for constant in constants]
-    members = [array for array, value, constant in nearest if value == constant]
     if pa.types.is_floating(column.type) and 0 in constants:  # Arrow's sets tell 0.0 from -0.0
-        members.append(from_numpy(np.array([0.0, -0.0], numpy_dtype(column.type))))
+        constants = [*constants, 0.0, -0.0]
+    array, nearest = _nearest_values(column, constants)
+    is_exact = np.array([value == constant for value, constant in zip(nearest, constants, strict=True)], bool)
+    members = array.filter(from_numpy(is_exact))
 
     def test(columns: Columns) -> pa.Array:
         values = column.read(columns)
-        is_member = pc.is_in(values, value_set=pa.concat_arrays([values[:0], *members]))
+        is_member = pc.is_in(values, value_set=members)
         return pc.if_else(values.is_valid(), is_member, pa.nulls(len(values), pa.bool_()))
 
     return test

@@ -1,11 +1,14 @@
 """The points that `where` lets through, and the cheapest way for a search to keep to them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kdstore.common.labels import aligned
 from kdstore.common.messages import show
+from kdstore.common.names import find
 from kdstore.errors import InputError
 from kdstore.kernels.arguments import LEAF_SIZE
 from kdstore.store.groups import Group
@@ -20,11 +23,27 @@ from kdstore.view import View
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from kdstore.filter.expressions import Column
+    from kdstore.filter.expressions import Column, Expression
 
 ID = "\0id"  # the index's own ids, under a name that no column has
-SLAB_BYTES = 16 << 20
+SLAB_BYTES = 16 << 20  # of rows that one thread tests at a time
 OWN_TREE_BYTES = 32 << 20  # the most coordinates to copy into a tree of their own
+OWN_TREE_MEMORY = 8 * OWN_TREE_BYTES  # room for their ids and the build's working copies, so that nothing spills
+SPARSE_ONE_IN = 4  # where more points than this pass, the stored boxes are nearly as tight as new ones
+# Both costs are rough. A hit is looked up by id and read from anywhere, whereas a scan reads rows in order.
+SCANNED_ROWS_PER_HIT = 256
+SETUP_HITS = 64  # what starting a lookup costs. It keeps small indexes to the scan, whose result is kept.
+
+
+@dataclass
+class _Selected:
+    """What has been worked out for one filter on one commit. `text` and `expression` are None for a bool array."""
+
+    text: str | None = None
+    expression: "Expression | None" = None
+    masks: list[np.ndarray] | None = None
+    masked_trees: Scope | None = None
+    own_tree: Scope | None = None
 
 
 class Selection:
@@ -33,52 +52,48 @@ class Selection:
     def __init__(self, view: View, where: Any, workers: int, next_id: int | None = None) -> None:
         self._view, self._workers = view, workers
         self.is_everything = where is None
-        self._expression: Any = None
-        self._found: dict[str, Any] = {}
+        self._selected = _Selected()
         if isinstance(where, str):
-            # The last expression is kept with what it selected, since callers repeat theirs.
-            text, self._expression, self._found = view.cache.get("where", (None, None, None))
-            if text != where:
-                from kdstore.filter.expressions import Expression
-
-                self._expression, self._found = Expression(where, _lookup_in(view)), {}
-                view.cache["where"] = (where, self._expression, self._found)
+            self._selected = _selected_by(where, view)
         elif where is not None:
             self._allowed = _bool_array(where, view.state.next_id if next_id is None else next_id)
 
     def test(self, ids: Callable[[], np.ndarray], column: Callable[[str], "pa.Array"]) -> np.ndarray:
         """Return whether each of some rows passes. Only what the filter needs of them is asked for."""
-        if self._expression is None:
+        expression = self._selected.expression
+        if expression is None:
             return self._allowed.take(ids(), mode="clip")
         from kdstore.common.arrow import from_numpy
 
-        names = self._expression.names
-        return self._expression.matches({name: from_numpy(ids()) if name == ID else column(name) for name in names})
+        return expression.matches(
+            {name: from_numpy(ids()) if name == ID else column(name) for name in expression.names}
+        )
 
     def test_ids(self, ids: np.ndarray) -> np.ndarray:
-        held = self._view.locate(ids, self._workers) if self._expression else []
+        held = self._view.locate(ids, self._workers) if self._selected.expression else []
         return self.test(lambda: ids, lambda name: self._view.gather(name, held, len(ids)))
 
     def is_cheaper_afterwards(self, hits: int) -> bool:
         """Return whether testing this many hits of a plain search beats testing every stored row."""
-        return not self.is_everything and "masks" not in self._found and hits < self._view.live // 256 - 64
+        if self.is_everything or self._selected.masks is not None:
+            return False
+        return (hits + SETUP_HITS) * SCANNED_ROWS_PER_HIT < self._view.live
 
     def masks(self) -> list[np.ndarray]:
         """Return, for each segment, the leaf masks of the live slots that pass."""
         if self.is_everything:
             return [segment.live_masks for segment in self._view.segments]
-        if "masks" not in self._found:
-            self._found["masks"] = [self._test_segment(segment) for segment in self._view.segments]
-        return self._found["masks"]
+        if self._selected.masks is None:
+            self._selected.masks = [self._test_segment(segment) for segment in self._view.segments]
+        return self._selected.masks
 
     def _test_segment(self, segment: Segment) -> np.ndarray:
         masks = segment.live_masks.copy()
 
         def test_slab(slab: slice) -> None:
             passed = self.test(lambda: segment.ids_at(slab), lambda name: self._view.values(segment, name, slab))
-            masks[slab.start // LEAF_SIZE : slab.stop // LEAF_SIZE] &= np.packbits(passed, bitorder="little").view(
-                "<u4"
-            )
+            leaves = slice(slab.start // LEAF_SIZE, slab.stop // LEAF_SIZE)
+            masks[leaves] &= np.packbits(passed, bitorder="little").view("<u4")
 
         list(in_order(test_slab, segment.slabs(SLAB_BYTES), self._workers))
         return masks
@@ -87,21 +102,21 @@ class Selection:
         """Return trees that yield just the selected points. With no `queries`, one for each segment."""
         if self.is_everything:
             return self._view.scope
-        segments, masks = self._view.segments, self.masks()
+        view, selected, masks = self._view, self._selected, self.masks()
         count = sum(map(count_open, masks))
         # Where few points pass, the stored boxes are loose around them. Enough queries repay a tight tree.
-        is_sparse = 0 < count < min(self._view.live // 4, queries, OWN_TREE_BYTES // (8 * self._view.space.dim))
-        if queries and (is_sparse or "own tree" in self._found):
-            if "own tree" not in self._found:
-                self._found["own tree"] = self._own_tree(masks)
-            return self._found["own tree"]
-        if "masked" not in self._found:
-            self._found["masked"] = Scope(segments, list(map(Segment.masked_tree, segments, masks)), count)
-        return self._found["masked"]
+        most_copied = OWN_TREE_BYTES // (np.float64().itemsize * view.space.dim)
+        if selected.own_tree is None and 0 < count < min(view.live // SPARSE_ONE_IN, queries, most_copied):
+            selected.own_tree = self._own_tree(masks)
+        if queries and selected.own_tree is not None:
+            return selected.own_tree
+        if selected.masked_trees is None:
+            selected.masked_trees = Scope(view.segments, list(map(Segment.masked_tree, view.segments, masks)), count)
+        return selected.masked_trees
 
     def _own_tree(self, masks: list[np.ndarray]) -> Scope:
         segments = self._view.segments
-        with Spool(Budget(8 * OWN_TREE_BYTES, self._workers, folder=None)) as spool:
+        with Spool(Budget(OWN_TREE_MEMORY, self._workers, folder=None)) as spool:
             for segment, selected in zip(segments, masks, strict=True):
                 for rows in segment.rows(selected, None, SLAB_BYTES):
                     spool.add(rows)
@@ -109,8 +124,19 @@ class Selection:
             return Scope.live([Segment(Group.in_memory(draft), [])])
 
 
+def _selected_by(text: str, view: View) -> _Selected:
+    """Parse an expression. The last one is kept with what it selected, since callers repeat theirs."""
+    selected: _Selected | None = view.cache.get("where")
+    if selected is None or selected.text != text:
+        from kdstore.filter.expressions import Expression
+
+        selected = view.cache["where"] = _Selected(text, Expression(text, _lookup_in(view)))
+    return selected
+
+
 def _bool_array(where: Any, count: int) -> np.ndarray:
     """Return a bool for each of `count` ids. A missing one is False."""
+    where = aligned(where, None, "where", to="the ids")
     if np.ma.isMA(where):
         where = where.filled(False)
     elif getattr(getattr(where, "dtype", None), "name", None) == "boolean":  # pandas's nullable type
@@ -132,7 +158,7 @@ def _lookup_in(view: View) -> Callable[[str], "Column"]:
 
     from kdstore.filter.expressions import Column
 
-    names = {*view.space.axes, *view.columns}
+    names = [*view.space.axes, *view.columns]
 
     def lookup(name: str) -> Column:
         if name == "id" and name in names:
@@ -142,7 +168,7 @@ def _lookup_in(view: View) -> Callable[[str], "Column"]:
             )
         if name in ("id", "index_id") and name not in names:
             return Column(ID, pa.int64())
-        found = view.resolve(name if name in names else name.removeprefix("stored_"))
+        found = view.resolve(name if find(name, names) else name.removeprefix("stored_"))
         return Column(found, view.type_of(found))
 
     return lookup
