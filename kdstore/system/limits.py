@@ -1,12 +1,32 @@
 """How many cores and how much memory this process may use."""
 
+import math
 import os
 
 from kdstore.errors import ResultTooLargeError
+from kdstore.system import cgroups
+
+_IMPORTED_IN = os.getpid()
+_FORKED_WITHOUT_EXEC = 0x40  # among the flags that Linux keeps for a process
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return the cores that the process may run on, or fewer if its container has a quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = cgroups.cpu_quota()
+    return cores if cores <= quota else math.ceil(quota)
+
+
+def is_forked() -> bool:
+    """Tell whether this process is a copy of another, and so can't use the thread pools that it inherited."""
+    if os.getpid() != _IMPORTED_IN:
+        return True
+    try:  # the fork may have come before the import
+        with open("/proc/self/stat", "rb") as file:
+            flags = int(file.read().rpartition(b")")[2].split()[6])
+    except OSError:
+        return False
+    return bool(flags & _FORKED_WITHOUT_EXEC)
 
 
 def require_room(nbytes: float, what: str, instead: str) -> None:
@@ -17,7 +37,7 @@ def require_room(nbytes: float, what: str, instead: str) -> None:
         )
 
 
-def _free_memory() -> int:
+def _free_memory() -> float:
     """Return the least of what the machine, the process's limits and its container have left."""
     import resource
 
@@ -27,8 +47,4 @@ def _free_memory() -> int:
     for kind, used in [(resource.RLIMIT_AS, usage.vms), (resource.RLIMIT_DATA, getattr(usage, "data", 0))]:
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             free = min(free, limit - used)
-    try:
-        with open("/sys/fs/cgroup/memory.max") as container:
-            return min(free, int(container.read()) - usage.rss + getattr(usage, "shared", 0))
-    except (OSError, ValueError):  # no container, or no limit
-        return free
+    return min(free, cgroups.memory_left())
