@@ -3,6 +3,7 @@
 import os
 import re
 import struct
+import sys
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
@@ -11,18 +12,22 @@ import numpy as np
 from kdstore.errors import InputError, import_extra
 from kdstore.io.formats.damage import damage_reported
 from kdstore.io.model import Layout, RawChunk, ReadRequest, TablePart, rows_per_chunk
+from kdstore.system.limits import is_forked
 
 _MODEL_TYPE_KEY, _GEOGRAPHIC_KEY, _PROJECTED_KEY = 1024, 2048, 3072  # GeoTIFF's
 _GEOGRAPHIC_MODEL = 2
 _VLR_BYTES, _EVLR_BYTES = 54, 60
 
+_lazrs_loaded_in: int | None = None  # the process, if it was this module that loaded it
+
 
 def open_las(file: IO[bytes], request: ReadRequest) -> TablePart:
+    has_threads = _has_own_threads()
     laspy = import_extra("laspy", "las")
     size = os.fstat(file.fileno()).st_size
     with damage_reported("LAS or LAZ"):
         _check_record_counts(file, size)
-        reader = laspy.open(file, closefd=False)
+        reader = laspy.open(file, closefd=False, laz_backend=None if has_threads else laspy.LazBackend.Lazrs)
     header = reader.header
     rows, record_bytes = header.point_count, header.point_format.size
     if header.are_points_compressed:
@@ -50,6 +55,18 @@ def open_las(file: IO[bytes], request: ReadRequest) -> TablePart:
     if _in_degrees(header):
         return TablePart(list(fields), batches, rows, f"{note} in degrees", declared=Layout("earth", 2, ("y", "x")))
     return TablePart(list(fields), batches, rows, note, declared=Layout("flat", 3, ("x", "y", "z")))
+
+
+def _has_own_threads() -> bool:
+    """Tell whether lazrs can decompress in parallel. Ask before importing laspy, which loads it.
+
+    It starts one pool of threads for good. A fork copies the pool without the threads, and work for it waits for ever.
+    Any code in the parent may have started it, so a forked process trusts only a lazrs that it loaded itself.
+    """
+    global _lazrs_loaded_in
+    if "lazrs" not in sys.modules:
+        _lazrs_loaded_in = os.getpid()
+    return _lazrs_loaded_in == os.getpid() or not is_forked()
 
 
 def _check_record_counts(file: IO[bytes], size: int) -> None:
