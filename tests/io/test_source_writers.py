@@ -2,6 +2,8 @@ import csv
 import datetime
 import gzip
 import json
+import signal
+import subprocess
 import sys
 
 import numpy as np
@@ -54,6 +56,54 @@ def test_npz_needs_no_pickles(tmp_path):
         assert arrays["id_missing"].tolist() == [False, True, False]
         assert arrays["name"].tolist() == [NAMES[0], "", "b"]
         assert arrays["when"].tolist() == TABLE["when"].to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("names", "members"),
+    [
+        (["a/b", "a_b", "a\\b"], ["stored_a_b", "a_b", "stored_stored_a_b"]),
+        (["a\0b", "a\0c"], ["a_b", "a_c"]),
+        (["a", "a.npy"], ["a", "stored_a.npy"]),
+        (["a.npy", "a"], ["a.npy", "stored_a"]),
+    ],
+)
+def test_npz_keeps_columns_whose_names_clash(tmp_path, names, members):
+    write([pa.table({name: [number] for number, name in enumerate(names)})], tmp_path / "out.npz")
+    with np.load(tmp_path / "out.npz") as arrays:
+        assert [(name, arrays[name].item()) for name in arrays] == [(name, i) for i, name in enumerate(members)]
+
+
+def test_an_npz_mask_gives_way_to_a_column(tmp_path):
+    write([pa.table({"a": [1, None], "a/missing": [7, 8]})], tmp_path / "out.npz")
+    with np.load(tmp_path / "out.npz") as arrays:
+        assert (arrays["a_missing"].tolist(), arrays["mask_a_missing"].tolist()) == ([7, 8], [False, True])
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(20_000, 1), (200, 20)])
+def test_npz_refuses_text_that_would_be_mostly_padding(tmp_path, rows, columns):
+    table = pa.table({f"note{number}": ["a" * 10_000] + ["b"] * rows for number in range(columns)})
+    with pytest.raises(InputError, match="'note0' has 10,000 characters.*Parquet"):
+        write([table], tmp_path / "out.npz")
+    assert not list(tmp_path.iterdir())
+
+
+def test_npz_takes_text_that_is_long_throughout(tmp_path):
+    notes = [f"{number:>10000}" for number in range(1000)]
+    write([pa.table({"note": notes})], tmp_path / "out.npz")
+    with np.load(tmp_path / "out.npz") as arrays:
+        assert arrays["note"].tolist() == notes
+
+
+def test_a_kill_leaves_nothing_of_the_tables_that_wait_for_an_npz(tmp_path):
+    code = """if True:
+        import io, os, signal, sys, pyarrow
+        from kdstore.io.formats.npy import write_npz
+        def tables():
+            yield pyarrow.table({"a": [1]})
+            os.kill(os.getpid(), signal.SIGKILL)
+        write_npz(tables(), io.BytesIO(), sys.argv[1])"""
+    assert subprocess.run([sys.executable, "-c", code, tmp_path]).returncode == -signal.SIGKILL
+    assert not list(tmp_path.iterdir())
 
 
 def test_formulas_stay_text(capsys):
