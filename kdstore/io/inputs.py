@@ -1,7 +1,7 @@
 """Telling what the caller passed, and opening each array, table or file in it."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
@@ -44,7 +44,7 @@ def refuse_overwriting(target: str | None, *inputs: Any) -> None:
         return
     from kdstore.io.files import split_dataset
 
-    for path in filter(None, map(_file_behind, inputs)):
+    for path in {path for item in inputs for path in _files_behind(item)}:
         is_same = False
         with suppress(OSError):
             read = os.fstat(0) if path == "-" else os.stat(split_dataset(path)[0])
@@ -53,13 +53,25 @@ def refuse_overwriting(target: str | None, *inputs: Any) -> None:
             raise InputError(f"{target} is also read as input; write to another file")
 
 
-def _file_behind(item: Any) -> str | None:
-    """Return the file of a path, a memory map or an h5py dataset."""
-    if isinstance(item, np.memmap):
-        item = item.filename
-    elif type(item).__module__.startswith("h5py.") and item:  # a closed dataset is false
-        item = item.file.filename
-    return os.fspath(item) if is_path(item) else None
+def _files_behind(item: Any) -> Iterator[str]:
+    """Yield the file of a path, or those that an array or the columns of a table are read from."""
+    if is_path(item):
+        yield os.fspath(item)
+        return
+    has_columns = isinstance(item, Mapping) and not _is_h5py(item)
+    for array in item.values() if has_columns else [item]:
+        while isinstance(array, np.ndarray) and not getattr(array, "filename", None):
+            array = array.base  # a view of a memory map needn't be a memmap itself
+        if isinstance(array, np.memmap):
+            yield os.fspath(array.filename or "")
+        elif _is_h5py(array):
+            dataset = getattr(array, "_dset", array)  # what `astype` and `fields` return wraps one
+            if dataset:  # a closed one is false
+                yield dataset.file.filename
+
+
+def _is_h5py(item: object) -> bool:
+    return type(item).__module__.startswith("h5py.")
 
 
 def open_part(item: Any, request: ReadRequest, is_chunk: bool) -> AbstractContextManager[Part]:

@@ -1,11 +1,13 @@
 """`read`: anything that counts as points, as one stream of checked chunks."""
 
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from kdstore.common.labels import Labels
 from kdstore.common.messages import listing, show
 from kdstore.common.names import find, fold
 from kdstore.errors import InputError
@@ -15,6 +17,7 @@ from kdstore.io.inputs import is_many, is_path, open_part, refuse_overwriting
 from kdstore.io.layout import AXES, choose, column_named
 from kdstore.io.model import ArrayPart, Chunk, Coords, Layout, Part, ReadRequest, RowNamer, TablePart, row_namer, spans
 from kdstore.io.text.options import UNSTATED, TextOptions
+from kdstore.io.values import Values
 
 _FROM_ZERO = row_namer()
 
@@ -22,25 +25,34 @@ _FROM_ZERO = row_namer()
 class Source:
     """Points that can be iterated once, as at least one `Chunk`.
 
-    `single` says that the input was one point, `rows` is the total if that is known beforehand, and
-    `dropped` names the columns that `keep` left out. It grows if later files have more of them.
+    `single` says that the input was one point, `rows` is the total if that is known beforehand, and `labels` are
+    the rows' labels if they came from pandas. Whatever else has a row for each point is `aligned` to those.
     """
 
-    layout: Layout
-    single: bool = False
-    rows: int | None = None
-    dropped: tuple[str, ...] = ()
-    _chunks: Iterator[Chunk]
+    def __init__(
+        self,
+        layout: Layout,
+        chunks: Iterable[Chunk],
+        rows: int | None = None,
+        single: bool = False,
+        labels: "Labels | None" = None,
+        dropped: Collection[str] = (),
+    ) -> None:
+        self.layout, self.rows, self.single, self.labels = layout, rows, single, labels
+        self._chunks, self._dropped = iter(chunks), dropped
 
     def __iter__(self) -> Iterator[Chunk]:
         return self._chunks
 
+    @property
+    def dropped(self) -> tuple[str, ...]:
+        """The columns that `keep` left out. There may be more once later files have been read."""
+        return tuple(self._dropped)
+
     @classmethod
     def of(cls, layout: Layout, chunk: Chunk) -> "Source":
         """Wrap a chunk that was read for `layout`. Errors about its rows still name their file and line."""
-        source = cls()
-        source.layout, source.rows, source._chunks = layout, len(chunk.points), iter((chunk,))
-        return source
+        return cls(layout, (chunk,), len(chunk.points))
 
 
 def read(
@@ -69,7 +81,6 @@ def read(
     """
     if type(points) is Source:
         return points
-    refuse_overwriting(target, *(points if isinstance(points, list | tuple) and is_many(points) else [points]))
     if space is not None and (not isinstance(space, str) or space not in AXES):
         raise InputError(f"space must be one of {listing(list(AXES))}, not {show(space)}")
     if like is not None and space not in (None, like.space):
@@ -78,167 +89,205 @@ def read(
         if not isinstance(keep, Iterable):
             raise InputError(f"keep must be a list of column names, not {show(keep)}")
         keep = [name.strip() for name in keep.split(",") if name] if isinstance(keep, str) else list(keep)
-    source = Source()
     if coords is None and values is None and not keep and is_ready(points) and points.size:
-        source.layout = array_layout(points.shape, space, like)
-        source.single = points.ndim == 1
-        points = points[None] if source.single else points
-        source.rows = len(points)
-        source._chunks = iter((Chunk(points, None, row_namer(first_row) if first_row else _FROM_ZERO),))
-        return source
+        if target is not None:
+            refuse_overwriting(target, points)
+        layout, single = array_layout(points.shape, space, like), points.ndim == 1
+        chunk = Chunk(points[None] if single else points, None, row_namer(first_row) if first_row else _FROM_ZERO)
+        return Source(layout, (chunk,), len(chunk.points), single)
 
     if not (coords is None or isinstance(coords, str | Mapping)):
         if isinstance(coords, set) or not isinstance(coords, Iterable):
             raise InputError(f"coords must be a list of column names, not {show(coords)}")
         coords = [str(name) for name in coords]
     request = ReadRequest(coords, space, like, chunk_bytes, text, notify, keep_option, first_row)
-    chunks = _Reader(source, request, keep, ignore, values).run(points)
-    next(chunks)  # opens the first part, which settles the layout
-    source._chunks = chunks
-    return source
+    return _Reader(points, request, keep, ignore, target).source(values)
+
+
+class _Opened(NamedTuple):
+    """A part whose coordinates have been chosen, and whose rows are as yet unread."""
+
+    part: Part
+    layout: Layout
+    file: str
+    rows: int | None
+    single: bool
+    labels: "Labels | None"
 
 
 class _Reader:
     """The state of one pass over the input."""
 
-    def __init__(
-        self, source: Source, request: ReadRequest, keep: Sequence[str] | None, ignore: Iterable[str], values: Any
-    ) -> None:
-        self.source, self.request = source, request
-        self.keep, self.ignore = keep, list(ignore)
-        if values is not None and not tables.is_table(values):
-            raise InputError(f'values must map names to columns, as in {{"label": y}}, not {show(type(values))}')
-        self.values, self.value_rows, _ = ({}, 0, False) if values is None else tables.named_columns(values)
-        self.row = 0  # of the next chunk
-        self.own = False  # whether chunks must be copies
+    _values: Values
 
-    def run(self, points: Any) -> Generator[Any, None, None]:
-        """Yield None once the source is described, then the chunks."""
-        many = is_many(points)
-        listed = isinstance(points, list | tuple)
-        self.own = many and not listed
-        if many and listed and any(map(is_path, points)):
+    def __init__(
+        self, points: Any, request: ReadRequest, keep: Sequence[str] | None, ignore: Iterable[str], target: str | None
+    ) -> None:
+        self._request, self._keep, self._ignore, self._target = request, keep, list(ignore), target
+        self._is_many = is_many(points)
+        self._items = points if self._is_many else [points]
+        self._is_iterator = not isinstance(self._items, list | tuple)  # which may use its arrays again
+        self._dropped: dict[str, None] = {}
+        self._row = 0  # of the next chunk
+
+    def source(self, values: Any) -> Source:
+        """Open the first part, which settles the layout. The others are opened as they are reached."""
+        self._check_early(values)
+        items = iter(self._items)
+        with ExitStack() as stack:
+            try:
+                item = next(items)
+            except StopIteration:
+                first = self._nothing()
+            else:
+                first = self._open(item, stack)
+            self._request = self._request._replace(like=self._request.like or first.layout)
+            is_all = not self._is_iterator and len(self._items) <= 1
+            rows, labels = (first.rows, first.labels) if is_all else (None, self._joined_labels(first.layout))
+            self._values = Values(values, labels, rows)
+            chunks = self._every_chunk(self._chunks(first), stack.pop_all(), items)
+        return Source(first.layout, chunks, rows, first.single and not self._is_many, labels, self._dropped)
+
+    def _check_early(self, values: Any) -> None:
+        """Refuse now what would otherwise fail only after the parts before it were read."""
+        listed = () if self._is_iterator else self._items
+        refuse_overwriting(self._target, *listed, None if is_path(values) else values)
+        if self._is_many and any(map(is_path, listed)):
             from kdstore.io.files import check_exist
 
-            check_exist(filter(is_path, points))
-        opened = False
-        for item in points if many else [points]:
-            with open_part(item, self.request, many) as part:
-                layout, rows, single, chunks = self._plan(part, os.fspath(item) if is_path(item) else "")
-                if not opened:
-                    opened = True
-                    self.source.layout, self.source.single = layout, single and not many
-                    self.source.rows = rows if not many or (listed and len(points) == 1) else None
-                    self.request = self.request._replace(like=self.request.like or layout)
-                    self._check_values(self.source.rows)
-                    yield None
-                yield from chunks
-        if not opened:
-            yield from self._nothing()
-        self._check_values(self.row)
+            check_exist(filter(is_path, listed))
 
-    def _nothing(self) -> Iterator[Chunk | None]:
-        like = self.request.like
+    def _joined_labels(self, layout: Layout) -> "Labels | None":
+        """Return the labels of all the parts, if each has some and they can be seen beforehand."""
+        if self._is_iterator:
+            return None
+        labels: list[Any] = [tables.row_labels(item, layout.names or ()) for item in self._items]
+        return None if any(own is None for own in labels) else labels[0].append(labels[1:])
+
+    def _every_chunk(self, first: Iterator[Chunk], first_file: ExitStack, items: Iterator[Any]) -> Iterator[Chunk]:
+        with first_file:
+            yield from first
+        for item in items:
+            with ExitStack() as stack:
+                yield from self._chunks(self._open(item, stack))
+        self._values.check_count(self._row)
+
+    def _nothing(self) -> _Opened:
+        like = self._request.like
         if like is None:
             raise InputError("there are no points to tell the dimension from; pass an array of shape (0, d)")
-        self.source.layout, self.source.rows = like, 0
-        yield None
-        yield from self._finish(np.empty((0, like.dim)), {}, _FROM_ZERO)
+        return _Opened(ArrayPart(np.empty((0, like.dim))), like, "", 0, False, None)
 
-    def _plan(self, part: Part, file: str) -> tuple[Layout, int | None, bool, Iterator[Chunk]]:
-        """Return a part's layout, its length, whether it is one point, and its chunks, as yet unread."""
-        request = self.request
+    def _open(self, item: Any, stack: ExitStack) -> _Opened:
+        request, file = self._request, os.fspath(item) if is_path(item) else ""
         file = "standard input" if file == "-" else file
+        if self._is_iterator:
+            refuse_overwriting(self._target, item)
+        part = stack.enter_context(open_part(item, request, self._is_many))
         if isinstance(part, ArrayPart) and request.coords is not None:
             part = tables.columns_part(part.array, request.chunk_bytes, part.note)
         if isinstance(part, TablePart):
-            layout = choose(part, request)
-            rows, single = part.rows, part.single
-            chunks = self._table_chunks(part, layout.names or (), self._kept(part.names, layout), file)
+            layout, rows, single = choose(part, request), part.rows, part.single
         else:
             array = part.array
             if array.shape == (0,) and request.like is not None:
                 array = np.empty((0, request.like.dim))
-            layout = array_layout(tuple(array.shape), request.space, request.like)
-            self._kept((), layout)
-            single = len(array.shape) == 1
-            array = np.asanyarray(array)[None] if single else array
-            rows, chunks = array.shape[0], self._array_chunks(array, file)
+            layout, single = array_layout(tuple(array.shape), request.space, request.like), len(array.shape) == 1
+            part = part._replace(array=np.asanyarray(array)[None] if single else array)
+            rows = part.array.shape[0]
         if file and request.notify:
             names = listing(layout.names) if layout.names else f"{layout.dim} columns"
             request.notify(f"{file}: {part.note}; coordinates {names} ({layout.space})")
-        return layout, rows, single, chunks
+        return _Opened(part, layout, file, rows, single, tables.row_labels(item, layout.names or ()))
+
+    def _chunks(self, opened: _Opened) -> Iterator[Chunk]:
+        """Check a part's columns now, and return its chunks, as yet unread."""
+        part, layout = opened.part, opened.layout
+        self._values.check_labels(opened.labels, self._row)
+        others = self._kept(part.names if isinstance(part, TablePart) else (), layout)
+        if isinstance(part, TablePart):
+            return self._table_chunks(part, layout.names or (), others, opened.file)
+        return self._array_chunks(part.array, opened.file)
 
     def _kept(self, names: Sequence[str], layout: Layout) -> list[str]:
         """Return the columns to read beside the coordinates."""
-        others = [name for name in names if name not in (layout.names or ())]
-        if self.ignore:
-            ignored = {find(name, names) for name in self.ignore}
+        others, added = [name for name in names if name not in (layout.names or ())], self._values.names
+        if self._ignore:
+            ignored = {find(name, names) for name in self._ignore}
             others = [name for name in others if name not in ignored]
-        if self.keep is not None:
-            kept = {column_named(name, [*names, *self.values], self.request.keep_option) for name in self.keep}
-            dropped = [name for name in others if name not in kept]
-            self.source.dropped = tuple(dict.fromkeys([*self.source.dropped, *dropped]))
+        if self._keep is not None:
+            kept = {column_named(name, [*names, *added], self._request.keep_option) for name in self._keep}
+            self._dropped.update(dict.fromkeys(name for name in others if name not in kept))
             others = [name for name in others if name in kept]
-        taken = {fold(name) for name in layout.names or ()} if self.values else ()
-        if clashes := [name for name in self.values if name in others or fold(name) in taken]:
+        taken = {fold(name) for name in layout.names or ()} if added else ()
+        if clashes := [name for name in added if name in others or fold(name) in taken]:
             raise InputError(f"values has {listing(clashes)}, which the points have too; rename one of them")
         return others
 
-    def _check_values(self, rows: int | None) -> None:
-        if self.values and rows not in (None, self.value_rows):
-            raise InputError(
-                f"values has {self.value_rows:,} rows for {listing(list(self.values))}, "
-                f"but there are {rows:,} points; give one value for each point"
-            )
-
     def _array_chunks(self, array: Any, file: str) -> Iterator[Chunk]:
         rows, dim = array.shape
-        whole = is_ready(array) and not self.own
-        for start, stop in [(0, rows)] if whole else spans(rows, 8 * dim, self.request.chunk_bytes):
-            name_row = row_namer(self.request.first_row + self.row, file)
+        if is_ready(array) and not self._is_iterator and self._values.are_ready:
+            # Nothing is copied, so the chunk takes no memory of its own.
+            name_row = row_namer(self._request.first_row + self._row, file)
+            yield self._chunk(array, self._next_values(rows), name_row)
+            return
+        for start, stop in spans(rows, 8 * dim, self._request.chunk_bytes):
+            name_row = row_namer(self._request.first_row + self._row, file)
             piece = np.asanyarray(array[start:stop])
             points = to_float64(piece, name_row)
-            if self.own and np.may_share_memory(points, piece):
+            if self._is_iterator and np.may_share_memory(points, piece):
                 points = points.copy()
-            yield from self._finish(points, {}, name_row, cut=not whole)
+            yield from self._with_values(points, {}, name_row)
 
     def _table_chunks(
         self, part: TablePart, coordinates: Sequence[str], others: Sequence[str], file: str
     ) -> Iterator[Chunk]:
         for columns, line in part.batches(coordinates, others):
-            name_row = row_namer(self.request.first_row + self.row, file, line)
+            name_row = row_namer(self._request.first_row + self._row, file, line)
             axes = [_axis(name, columns[name], name_row) for name in coordinates]
             points = np.empty((len(axes[0]), len(axes)))
             for axis, numbers in enumerate(axes):
                 points[:, axis] = numbers
-            yield from self._finish(points, {name: columns[name] for name in others}, name_row)
+            yield from self._with_values(points, {name: columns[name] for name in others}, name_row)
 
-    def _finish(
-        self, points: np.ndarray, columns: dict[str, Any], name_row: RowNamer, cut: bool = True
-    ) -> Iterator[Chunk]:
-        """Add `values`, turn the columns into a table, and cut the chunk if that made it too big."""
-        start, rows = self.row, len(points)
-        self.row += rows
-        if self.values and self.row > self.value_rows:
-            raise InputError(f"values has {self.value_rows:,} rows, but there are at least {self.row:,} points")
-        for name, column in self.values.items():
-            if name not in self.ignore:
-                columns[name] = tables.rows_of(column, start, self.row)
+    def _next_values(self, rows: int) -> dict[str, Any]:
+        """Move on by some rows, and return their `values`."""
+        self._row += rows
+        columns = self._values.between(self._row - rows, self._row)
+        return {name: column for name, column in columns.items() if name not in self._ignore}
+
+    def _with_values(self, points: np.ndarray, columns: dict[str, Any], name_row: RowNamer) -> Iterator[Chunk]:
+        if not self._values.names:
+            self._row += len(points)
+            yield from self._bounded(points, columns, name_row)
+            return
+        for start, stop in self._values.spans(len(points), self._request.chunk_bytes):
+            joined = _rows_of_each(columns, start, stop) | self._next_values(stop - start)
+            yield from self._bounded(points[start:stop], joined, _shifted(name_row, start))
+
+    def _bounded(self, points: np.ndarray, columns: dict[str, Any], name_row: RowNamer) -> Iterator[Chunk]:
+        """Cut rows into chunks before their columns are converted, which is when text takes its room."""
         if not columns:
             yield Chunk(points, None, name_row)
             return
+        from kdstore.io.sizes import bounded_spans
 
+        point_bytes = points.itemsize * points.shape[1]
+        for start, stop in bounded_spans(columns.values(), len(points), point_bytes, self._request.chunk_bytes):
+            yield self._chunk(points[start:stop], _rows_of_each(columns, start, stop), _shifted(name_row, start))
+
+    def _chunk(self, points: np.ndarray, columns: dict[str, Any], name_row: RowNamer) -> Chunk:
+        if not columns:
+            return Chunk(points, None, name_row)
         from kdstore.io.columns.adapters import to_arrow
         from kdstore.io.columns.types import pack
 
-        table = pack({name: to_arrow(name, column, self.own) for name, column in columns.items()})
-        size = points.nbytes + table.nbytes
-        if not cut or size <= 1.25 * self.request.chunk_bytes or rows < 2:
-            yield Chunk(points, table, name_row)
-            return
-        for start, stop in spans(rows, size / rows, self.request.chunk_bytes):
-            yield Chunk(points[start:stop], table[start:stop], _shifted(name_row, start))
+        arrays = {name: to_arrow(name, column, own=self._is_iterator) for name, column in columns.items()}
+        return Chunk(points, pack(arrays), name_row)
+
+
+def _rows_of_each(columns: dict[str, Any], start: int, stop: int) -> dict[str, Any]:
+    return {name: tables.rows_of(column, start, stop) for name, column in columns.items()}
 
 
 def _shifted(name_row: RowNamer, start: int) -> RowNamer:

@@ -2,21 +2,15 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from kdstore.common.labels import Labels, aligned, is_pandas, labels_of
 from kdstore.common.messages import listing, show
 from kdstore.errors import InputError
-from kdstore.io.model import MAX_COLUMNS, RawChunk, TablePart, spans
-
-_OBJECT_BYTES = 64  # a guess at a text cell; chunks that turn out too big are cut again later
-
-
-def _is_pandas(value: object, kind: str) -> bool:
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(value, getattr(pandas, kind, ()))
+from kdstore.io.model import MAX_COLUMNS, Cells, RawChunk, TablePart, spans
 
 
 def _is_arrow_table(value: object) -> bool:
@@ -31,13 +25,13 @@ def _is_structured(value: object) -> bool:
 def is_table(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.names is not None
-    if _is_pandas(value, "Series"):
+    if is_pandas(value, "Series"):
         return value.index.inferred_type == "string"  # a row of a DataFrame
     return (
         isinstance(value, Mapping)
         or _is_structured(value)
         or (hasattr(value, "__arrow_c_stream__") and not hasattr(value, "chunks"))
-        or _is_pandas(value, "DataFrame")
+        or is_pandas(value, "DataFrame")
     )
 
 
@@ -54,20 +48,34 @@ def table_part(table: Any, chunk_bytes: int) -> TablePart:
     if _is_structured(table):
         return structured_part(table, chunk_bytes)
     if not (isinstance(table, Mapping) or hasattr(table, "iloc") or _is_arrow_table(table)):
-        return _arrow_stream_part(table)
-    columns, rows, single = named_columns(table)
+        return _arrow_stream_part(table, chunk_bytes)
+    columns = columns_by_name(table)
+    single = bool(columns) and all(map(is_scalar, columns.values()))
+    if single:
+        columns = {name: one_row(value) for name, value in columns.items()}
+    rows = common_length(columns)
 
     def batches(coordinates: Sequence[str], others: Sequence[str]) -> Iterator[RawChunk]:
-        wanted = [*coordinates, *others]
-        row_bytes = 8 * len(coordinates) + sum(_item_bytes(columns[name]) for name in others)
-        for start, stop in spans(rows, row_bytes, chunk_bytes):
-            yield RawChunk({name: rows_of(columns[name], start, stop) for name in wanted})
+        labels = row_labels(table, coordinates)
+        wanted = {name: aligned(columns[name], labels, f"column {show(name)}") for name in (*coordinates, *others)}
+        for start, stop in spans(
+            rows, 8 * len(coordinates) + row_bytes([wanted[name] for name in others]), chunk_bytes
+        ):
+            yield RawChunk({name: rows_of(column, start, stop) for name, column in wanted.items()})
 
     return TablePart(list(columns), batches, rows, single=single)
 
 
-def named_columns(table: Any) -> tuple[dict[str, Any], int, bool]:
-    """Return a table's columns, their one length, and whether they were the scalars of one point."""
+def row_labels(points: Any, coordinates: Collection[str]) -> "Labels | None":
+    """Return the labels of a DataFrame, or of the first coordinate in a dict whose coordinates are all Series."""
+    if not isinstance(points, Mapping):
+        return points.index if is_pandas(points, "DataFrame") else None
+    labels = [labels_of(points[name]) for name in points if str(name) in coordinates]
+    return labels[0] if labels and all(own is not None for own in labels) else None
+
+
+def columns_by_name(table: Any) -> dict[str, Any]:
+    """Return what a table in memory has under each name: a column or a scalar."""
     if _is_arrow_table(table):
         pairs = list(zip(table.schema.names, table.columns, strict=True))
     elif _is_structured(table):
@@ -75,7 +83,21 @@ def named_columns(table: Any) -> tuple[dict[str, Any], int, bool]:
     else:
         pairs = [(str(name), column) for name, column in table.items()]
     check_names([name for name, _ in pairs])
-    lengths = {name: _length(column) for name, column in pairs}
+    return dict(pairs)
+
+
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, str | bytes) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0
+
+
+def one_row(scalar: Any) -> Any:
+    """Return a scalar as a column, of the same type."""
+    return scalar.reshape(1) if hasattr(scalar, "reshape") else [scalar]
+
+
+def common_length(columns: Mapping[str, Any]) -> int:
+    """Return the one length of some columns, having checked that they are columns."""
+    lengths = {name: None if is_scalar(column) else len(column) for name, column in columns.items()}
     if len(set(lengths.values())) > 1:
         first, expected = next(iter(lengths.items()))
         odd, found = next(item for item in lengths.items() if item[1] != expected)
@@ -83,31 +105,25 @@ def named_columns(table: Any) -> tuple[dict[str, Any], int, bool]:
         raise InputError(
             f"columns must have one length, but {show(odd)} has {sizes[0]} and {show(first)} has {sizes[1]}"
         )
-    rows = next(iter(lengths.values()), 0)
-    if rows is None:
-        return ({name: value.reshape(1) if hasattr(value, "reshape") else [value] for name, value in pairs}, 1, True)
-    return {name: _sliceable(column) for name, column in pairs}, rows, False
+    for column in columns.values():
+        if isinstance(column, Mapping) or not hasattr(column, "__getitem__"):
+            raise InputError(f"a column must be an array or a list, not a {type(column).__name__}")
+    return next(iter(lengths.values()), None) or 0
 
 
-def _length(column: Any) -> int | None:
-    if isinstance(column, str | bytes) or not hasattr(column, "__len__") or getattr(column, "ndim", 1) == 0:
-        return None
-    return len(column)
+def row_bytes(columns: Collection[Any]) -> int:
+    """Return the least that a row of some columns takes. Text is measured later, a range of rows at a time."""
+    if not columns:
+        return 0
+    from kdstore.io.sizes import item_bytes
 
-
-def _sliceable(column: Any) -> Any:
-    if isinstance(column, Mapping) or not hasattr(column, "__getitem__"):
-        raise InputError(f"a column must be an array or a list, not a {type(column).__name__}")
-    return column
-
-
-def _item_bytes(column: Any) -> int:
-    dtype = getattr(column, "dtype", None)
-    return dtype.itemsize if isinstance(dtype, np.dtype) and dtype.kind != "O" else _OBJECT_BYTES
+    return sum(map(item_bytes, columns))
 
 
 def rows_of(column: Any, start: int, stop: int) -> Any:
-    """Return rows of a column by position, whatever labels pandas gives them."""
+    """Return rows of a column by position. One that has labels must have been aligned."""
+    if isinstance(column, Cells):
+        return column._replace(strings=column.strings[start:stop])
     return getattr(column, "iloc", column)[start:stop]
 
 
@@ -143,8 +159,10 @@ def columns_part(array: Any, chunk_bytes: int, note: str = "") -> TablePart:
     return TablePart(list(positions), batches, rows, note, headerless=True)
 
 
-def _arrow_stream_part(stream: Any) -> TablePart:
+def _arrow_stream_part(stream: Any, chunk_bytes: int) -> TablePart:
     import pyarrow as pa
+
+    from kdstore.io.sizes import bounded_spans
 
     reader = pa.RecordBatchReader.from_stream(stream)
     check_names(reader.schema.names)
@@ -153,6 +171,9 @@ def _arrow_stream_part(stream: Any) -> TablePart:
         wanted = [*coordinates, *others]
         yield RawChunk({name: pa.nulls(0, reader.schema.field(name).type) for name in wanted})
         for batch in reader:
-            yield RawChunk({name: pa.concat_arrays([batch[name]]) for name in wanted})
+            columns = {name: batch[name] for name in wanted}
+            for start, stop in bounded_spans(columns.values(), len(batch), 0, chunk_bytes):
+                # Copied, since whoever makes the batches may use their memory again.
+                yield RawChunk({name: pa.concat_arrays([column[start:stop]]) for name, column in columns.items()})
 
     return TablePart(reader.schema.names, batches)

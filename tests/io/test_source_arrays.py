@@ -185,8 +185,8 @@ def test_keep_and_ignore_narrow_the_columns():
         read(TABLE, like=XY, keep=["typo"])
 
 
-def test_values_follow_the_rows_by_position():
-    labels = pd.Series(list("abcdefghij"), index=range(10, 0, -1))
+def test_values_run_on_across_chunks():
+    labels = pd.Series(list("abcdefghij"))
     assert load(iter([GRID[:3], GRID[3:]]), values={"label": labels}).columns == {"label": list("abcdefghij")}
 
 
@@ -194,3 +194,52 @@ def test_long_text_is_cut_into_chunks_that_know_their_rows():
     chunks = list(read({"x": range(100), "y": range(100), "note": ["a" * 1000] * 100}, chunk_bytes=10_000))
     assert max(chunk.columns.nbytes for chunk in chunks) <= 10_000
     assert all(chunk.name_row(0) == f"row {chunk.points[0, 0]:.0f}" for chunk in chunks)
+
+
+def wide():
+    return {f"n{number}": np.zeros(1000) for number in range(500)}
+
+
+def skewed():
+    return ["a" * 10_000] * 100 + [""] * 900
+
+
+def as_stream(columns):
+    return pa.table(columns).to_reader()
+
+
+LARGE_COLUMNS = {
+    "500 columns": wide,
+    "list": lambda: {"note": skewed()},
+    "objects": lambda: {"note": pd.Series(skewed(), dtype=object)},
+    "pandas text": lambda: {"note": pd.Series(skewed(), dtype="string")},
+    "categories": lambda: {"note": pd.Series([*skewed()[:-1], None], dtype="category")},
+    "dictionary": lambda: {"note": pa.array([*skewed()[:-1], None]).dictionary_encode()},
+    "views": lambda: {"note": pa.array(["", *skewed()], pa.string_view())[1:]},
+}
+
+
+@pytest.mark.parametrize("form", [dict, pa.table, as_stream, "values"])
+@pytest.mark.parametrize("kind", LARGE_COLUMNS)
+def test_chunks_are_bounded_in_bytes_and_so_is_making_them(form, kind):
+    points, columns, limit = {"x": np.arange(1000.0), "y": np.zeros(1000)}, LARGE_COLUMNS[kind](), 100_000
+    table, values = (points, columns) if form == "values" else (form(points | columns), None)
+    before, rows = pa.total_allocated_bytes(), 0
+
+    for chunk in read(table, values=values, chunk_bytes=limit):
+        assert chunk.points.nbytes + chunk.columns.nbytes <= 1.3 * limit
+        assert pa.total_allocated_bytes() - before <= 4 * limit
+        rows += len(chunk.points)
+    assert rows == 1000
+
+
+@pytest.mark.parametrize("note", ["a" * 1000, ["a" * 1000] * 1000], ids=["scalar", "list"])
+def test_text_beside_a_ready_array_is_cut_too(note):
+    sizes = [chunk.columns.nbytes for chunk in read(np.zeros((1000, 2)), values={"note": note}, chunk_bytes=100_000)]
+    assert max(sizes) <= 100_000 < 1_000_000 <= sum(sizes)
+
+
+def test_numbers_beside_a_ready_array_are_not_copied():
+    numbers = np.arange(10)
+    [chunk] = read(GRID, values={"n": numbers}, chunk_bytes=16)
+    assert np.shares_memory(chunk.points, GRID) and np.shares_memory(chunk.columns["n"].to_numpy(), numbers)
