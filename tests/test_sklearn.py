@@ -3,6 +3,7 @@ import pickle
 import sys
 
 import brute
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,7 +11,9 @@ from joblib.externals.loky import get_reusable_executor
 from sklearn import neighbors as theirs
 from sklearn.base import clone
 from sklearn.datasets import load_iris
+from sklearn.metrics import get_scorer
 from sklearn.model_selection import GridSearchCV, train_test_split
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
@@ -178,6 +181,97 @@ def test_a_pickled_model_predicts_and_keeps_learning(data, path, stored):
 
     assert copy.predict(queries).tolist() == brute.classify(points, labels, queries, 5)
     assert model.predict(queries).tolist() == brute.classify(points[:200], labels, queries, 5)
+
+
+def test_an_unfitted_estimator_whose_file_exists_can_be_scored(data, path):
+    points, labels, _ = data
+    fitted = KNeighborsClassifier(path=path).fit(points, labels)
+
+    assert get_scorer("accuracy")(KNeighborsClassifier(path=path), points, labels) == fitted.score(points, labels)
+
+
+@pytest.mark.parametrize("kind", [KNeighborsClassifier, KNeighborsRegressor, KNeighborsTransformer])
+def test_fitted_attributes_come_from_the_file_until_it_is_refitted(path, kind):
+    assert not hasattr(kind(path=path), "n_features_in_")
+    path.write_text("no index")
+    assert not hasattr(kind(path=path), "n_features_in_")
+    kind(path=path, overwrite=True).fit(pd.DataFrame({"target": [0, 1], "b": [0, 1]}), [0, 1])
+
+    assert kind(path=path).n_features_in_ == kind(path=path).n_samples_fit_ == len(kind(path=path).index_) == 2
+    assert kind(path=path).feature_names_in_.tolist() == ["target", "b"]
+    refitted = kind(path=path, overwrite=True).fit([[0], [1], [2]], [0, 1, 1])
+    assert (refitted.n_features_in_, hasattr(refitted, "feature_names_in_")) == (1, False)
+
+
+def test_one_vs_rest_learns_from_batches_that_lack_a_class(data):
+    points, labels, queries = data
+    model, first = OneVsRestClassifier(KNeighborsClassifier(1)), labels == "a"
+
+    assert set(model.partial_fit(points[first], labels[first], classes=["a", "bb", "c"]).predict(queries)) == {"a"}
+    model.partial_fit(points[~first], labels[~first])
+    assert model.predict(queries).tolist() == brute.classify(points, labels, queries, 1)
+
+
+def test_declared_classes_last_until_the_next_fit(path):
+    model = KNeighborsClassifier(1, path=path, overwrite=True).partial_fit([[0]], ["m"], classes=["z", "m", "a"])
+    assert model.predict_proba([[0]]).tolist() == [[0, 1, 0]]
+    with pytest.raises(ValueError, match="string and number"):
+        model.partial_fit([[1]], ["m"], classes=[1, 2])
+
+    kdstore.open(path, "r+").append([5], values={"target": "b"})
+    assert model.partial_fit([[9]], ["n"]).classes_.tolist() == ["a", "b", "m", "n", "z"]
+    assert model.predict([[1], [5], [9]]).tolist() == ["m", "b", "n"]
+    assert model.fit([[0]], ["m"]).classes_.tolist() == ["m"]
+
+
+def test_each_output_has_its_own_declared_classes():
+    model = KNeighborsClassifier(1).partial_fit([[0]], [[1, 5]], classes=[[0, 1], [5, 6, 7]])
+
+    assert [classes.tolist() for classes in model.classes_] == [[0, 1], [5, 6, 7]]
+    assert model.predict([[0]]).tolist() == [[1, 5]]
+
+
+def test_estimators_match_pandas_objects_by_position():
+    frame = pd.DataFrame({"x": [0, 9]})
+    model = KNeighborsClassifier(1).fit(frame, pd.Series(["low", "high"], index=[1, 0]))
+
+    assert model.predict(frame).tolist() == ["low", "high"]
+
+
+@pytest.mark.parametrize("is_relative", [True, False])
+def test_a_dumped_pipeline_moves_with_its_index(data, tmp_path, monkeypatch, is_relative):
+    (points, labels, queries), old, new = data, tmp_path / "old", tmp_path / "new"
+    old.mkdir()
+    monkeypatch.chdir(old)
+    step = KNeighborsClassifier(path="model.h5" if is_relative else old / "model.h5")
+    pipeline = make_pipeline(StandardScaler(), step).fit(points, labels)
+    joblib.dump(pipeline, "pipeline.joblib")
+    monkeypatch.chdir(tmp_path)
+    assert joblib.load(old / "pipeline.joblib").predict(queries).tolist() == pipeline.predict(queries).tolist()
+
+    monkeypatch.chdir(old.rename(new))
+    moved = joblib.load("pipeline.joblib")
+    if not is_relative:
+        moved = pickle.loads(pickle.dumps(moved))
+        with pytest.raises(kdstore.MissingFileError, match=r"set_params\(path="):
+            moved.predict(queries)
+        moved.set_params(kneighborsclassifier__path=new / "model.h5")
+    assert moved.predict(queries).tolist() == pipeline.predict(queries).tolist()
+    moved[-1].partial_fit(points[:1], labels[:1])
+    assert len(kdstore.open(new / "model.h5")) == 301
+
+
+def test_a_pickled_model_never_uses_a_changed_index(data, path):
+    points, labels, queries = data
+    model = KNeighborsClassifier(path=path, overwrite=True).fit(points, labels)
+    dump = pickle.dumps(model)
+    model.fit(points[::-1], labels)
+
+    stale = pickle.loads(dump)
+    for use in (lambda: stale.predict(queries), lambda: stale.partial_fit(points, labels)):
+        with pytest.raises(kdstore.StaleIndexError, match="KNeighborsClassifier.open"):
+            use()
+    assert stale.fit(points, labels).predict(queries).tolist() == brute.classify(points, labels, queries, 5)
 
 
 @pytest.mark.parametrize(

@@ -13,16 +13,17 @@ from sklearn.base import (
     RegressorMixin,
     TransformerMixin,
 )
-from sklearn.utils import column_or_1d
+from sklearn.utils import Tags, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import validate_data
 
 from kdstore.common import options
 from kdstore.common.messages import listing, show
+from kdstore.common.names import unclashed
 from kdstore.errors import InputError, UnknownKeyError
 from kdstore.index import Index, Path
 from kdstore.query import voting
-from kdstore.sklearn.neighbors import MODES, NeighborsEstimator
+from kdstore.sklearn.neighbors import MODES, Graph, NeighborsEstimator
 from kdstore.sklearn.stored import Columns
 
 
@@ -57,10 +58,10 @@ class _Predictor(MultiOutputMixin, NeighborsEstimator):
         """Build the index. A file at `path` is replaced only if this estimator made it, or with `overwrite`."""
         self._check_params()
         self._weighting()
-        overwrite = self._forget()
-        X, y = validate_data(self, X, y, multi_output=True)
-        columns = self._columns(y := self._check_targets(y))
-        self._build(X, _widened(columns), overwrite)
+        with self._fitting() as overwrite:
+            X, y = validate_data(self, X, y, multi_output=True)
+            columns = self._columns(y := self._check_targets(y))
+            self._build(X, _widened(columns), overwrite)
         self._names, self._is_flat = list(columns), y.ndim == 1
         self._learn(list(columns.values()), adding=False)
         return self
@@ -84,10 +85,8 @@ class _Predictor(MultiOutputMixin, NeighborsEstimator):
 
     def _stem(self, features: Sequence[str]) -> str:
         """Return the targets' name in the index: `column`, prefixed if a feature has taken that."""
-        stem = self.column
-        while any(re.fullmatch(rf"{re.escape(stem)}(_\d+)?", feature) for feature in features):
-            stem = f"stored_{stem}"
-        return stem
+        stems = [re.sub(r"_\d+\Z", "", feature) for feature in features]  # several outputs are numbered
+        return unclashed(self.column, {*features, *stems})
 
     def _columns(self, y: np.ndarray) -> Columns:
         stem = self._stem(getattr(self, "feature_names_in_", ()))
@@ -102,16 +101,17 @@ class _Predictor(MultiOutputMixin, NeighborsEstimator):
                 f"the index has no column {show(self.column)}; set column= to one of {listing(index.columns)}"
             )
         outputs: Columns = {}
-        for rows, name in ((rows, name) for rows in index.iter_records() for name in names):
-            if np.ma.is_masked(values := rows[name]) or (values != values).any():
-                raise InputError(f"{show(name)} has missing values; Index.classify and Index.regress allow for those")
-            if name not in outputs:  # deleted ids are never looked up, so any real value will do for them
-                outputs[name] = np.full(index.next_id, values[0], values.dtype)
-            outputs[name][rows.ids] = values
+        for rows in index.iter_records():
+            for name in names:
+                if np.ma.is_masked(values := rows[name]) or (values != values).any():
+                    raise InputError(f"{show(name)} has missing values; Index.classify and Index.regress allow those")
+                if name not in outputs:  # deleted ids are never looked up, so any real value will do for them
+                    outputs[name] = np.full(index.next_id, values[0], values.dtype)
+                outputs[name][rows.ids] = values
         self._learn([outputs.get(name, np.zeros(index.next_id)) for name in names], adding=False)
         self._names, self._is_flat = names, names == [stem]
 
-    def _weighting(self) -> Any:
+    def _weighting(self) -> str | Callable[[np.ndarray], np.ndarray]:
         weights = "uniform" if self.weights is None else self.weights
         return weights if callable(weights) else options.choice("weights", weights, voting.WEIGHTS)
 
@@ -138,6 +138,29 @@ def _widened(columns: Columns) -> Columns:
     }
 
 
+def _union(*labels: np.ndarray) -> np.ndarray:
+    """Return the distinct labels, ascending. An empty array has no say in their type."""
+    return np.unique(np.concatenate([some for some in labels if len(some)] or labels[-1:]))
+
+
+def _check_same_kind(classes: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+    for known, labels in zip(classes, outputs, strict=True):
+        if len(known):
+            unique_labels(known[:1], labels[:1])  # refuses a mix of text and numbers
+
+
+def _declared(classes: Any, y: np.ndarray) -> list[np.ndarray]:
+    """Return the `classes` of `partial_fit` as an array for each output, having checked that they suit `y`."""
+    outputs = list(y.T) if y.ndim == 2 else [y.reshape(-1)]
+    items = list(classes) if np.iterable(classes) else [classes]
+    is_nested = len(items) > 0 and np.ndim(items[0]) > 0
+    declared = [np.unique(labels) for labels in (items if is_nested else [items] * len(outputs))]
+    if len(declared) != len(outputs):
+        raise InputError(f"classes has {len(declared)} lists of labels; give one for each of {len(outputs)} outputs")
+    _check_same_kind(declared, outputs)
+    return declared
+
+
 class KNeighborsClassifier(ClassifierMixin, _Predictor):
     """Predicts by a vote of the nearest training points, with the parameters of scikit-learn's class.
 
@@ -145,25 +168,29 @@ class KNeighborsClassifier(ClassifierMixin, _Predictor):
     `column`, and an estimator given the same `path` predicts without being fitted. Clones are always in memory.
     """
 
+    _FITTED = (*_Predictor._FITTED, "classes_", "outputs_2d_")
+
     def _check_targets(self, y: np.ndarray) -> np.ndarray:
         y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
         check_classification_targets(y)
         return y
 
     def _check_addition(self, outputs: list[np.ndarray]) -> None:
-        for known, labels in zip(self._classes, outputs, strict=True):
-            if len(known):
-                unique_labels(known[:1], labels[:1])  # refuses a mix of text and numbers
+        _check_same_kind(self._classes, outputs)
 
     def _learn(self, outputs: list[np.ndarray], adding: bool) -> None:
         every_classes, every_votes = [], []
         for output, labels in enumerate(outputs):
-            classes, votes = np.unique(labels, return_inverse=True)
-            if adding and len(known := self._classes[output]):
-                new, classes = classes, np.union1d(known, classes)
+            seen, votes = np.unique(labels, return_inverse=True)
+            known = self._classes[output] if adding else seen[:0]
+            declared = self.declared_classes_[output] if hasattr(self, "declared_classes_") else seen[:0]
+            classes = _union(known, declared, seen)
+            if len(classes) > len(seen):
+                votes = classes.searchsorted(seen)[votes]
+            if len(known):
                 earlier = self._votes[output]
                 earlier = earlier if len(classes) == len(known) else classes.searchsorted(known)[earlier]
-                votes = np.concatenate([earlier, classes.searchsorted(new)[votes]])
+                votes = np.concatenate([earlier, votes])
             every_classes.append(classes)
             every_votes.append(votes.astype(np.min_scalar_type(len(classes))))
         self._classes: list[np.ndarray] = every_classes
@@ -172,8 +199,18 @@ class KNeighborsClassifier(ClassifierMixin, _Predictor):
         self.classes_ = every_classes if self.outputs_2d_ else every_classes[0]
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
-        """Append rows to the index, or build it if there is none. New labels are welcome, so `classes` is unused."""
-        return super().partial_fit(X, y)
+        """Append rows to the index, or build it if there is none.
+
+        `classes` are labels to have in `classes_` even if no row has them yet: for several outputs, a list for each.
+        Other labels are welcome too.
+        """
+        declared = None if classes is None else _declared(classes, np.asarray(y))
+        super().partial_fit(X, y)
+        if declared is not None:
+            before = getattr(self, "declared_classes_", declared)
+            self.declared_classes_: list[np.ndarray] = list(map(_union, before, declared))
+            self._learn([known[:0] for known in self._classes], adding=True)
+        return self
 
     def predict(self, X: Any) -> np.ndarray:
         """Return each row's label. A tied vote goes to the smallest. With None, predict each training point."""
@@ -193,7 +230,7 @@ class KNeighborsClassifier(ClassifierMixin, _Predictor):
         ]
         return shares if self.outputs_2d_ else shares[0]
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
@@ -250,8 +287,8 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, N
         """Build the index. A file at `path` is replaced only if this estimator made it, or with `overwrite`."""
         self._check_params()
         options.choice("mode", self.mode, MODES)
-        overwrite = self._forget()
-        self._build(validate_data(self, X), {}, overwrite)
+        with self._fitting() as overwrite:
+            self._build(validate_data(self, X), {}, overwrite)
         return self
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
@@ -262,6 +299,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, N
         self._append(validate_data(self, X, reset=False), {})
         return self
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: Any) -> Graph:
         """Return the graph. Distances come with one more neighbour, since a training point is its own nearest."""
-        return self.kneighbors_graph(X, self.n_neighbors + (self.mode == "distance"), self.mode)
+        count = self.n_neighbors + 1 if self.mode == "distance" else self.n_neighbors
+        return self.kneighbors_graph(X, count, self.mode)

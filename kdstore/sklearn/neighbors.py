@@ -1,7 +1,7 @@
 """scikit-learn's neighbour queries and their parameters, answered by the index."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -15,6 +15,7 @@ from kdstore.sklearn.stored import StoredEstimator
 
 _EXPONENTS = {"euclidean": 2, "l2": 2, "manhattan": 1, "cityblock": 1, "l1": 1, "chebyshev": math.inf}
 MODES = ("connectivity", "distance")
+Graph: TypeAlias = "sparse.csr_matrix | sparse.csr_array"
 
 
 class NeighborsEstimator(StoredEstimator):
@@ -37,7 +38,9 @@ class NeighborsEstimator(StoredEstimator):
         options.whole_number("leaf_size", self.leaf_size, 1)
         self._exponent()
 
-    def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
+    def kneighbors(
+        self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True
+    ) -> tuple[np.ndarray, np.ndarray] | np.ndarray:
         """Return (distances, ids) of each row's neighbours, or only the ids. Equal distances go to the lower id.
 
         Without `X`, these are the neighbours of each training point, itself excluded.
@@ -53,7 +56,7 @@ class NeighborsEstimator(StoredEstimator):
         distances, ids = index.self_nearest(**search) if X is None else index.nearest(X, **search)
         return (distances, ids) if return_distance else ids
 
-    def kneighbors_graph(self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity") -> Any:
+    def kneighbors_graph(self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity") -> Graph:
         """Return a CSR matrix of ones or distances, with a row for each query, nearest first, and a column per id."""
         options.choice("mode", mode, MODES)
         distances, ids = self.kneighbors(X, n_neighbors)

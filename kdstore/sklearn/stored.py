@@ -1,7 +1,9 @@
 """An estimator whose fitted state is an index: making it, reopening it, adding to it and copying it."""
 
+import contextlib
 import os
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from joblib import effective_n_jobs
@@ -9,7 +11,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 import kdstore
-from kdstore.errors import IndexExistsError, InputError, KDStoreError
+from kdstore.errors import IndexExistsError, InputError, KDStoreError, MissingFileError, StaleIndexError
 from kdstore.index import Index, Path
 
 Columns = dict[str, np.ndarray]
@@ -19,6 +21,11 @@ class StoredEstimator(BaseEstimator):
     path: Path | None
     overwrite: bool
     n_jobs: int | None
+
+    # What an estimator learns by opening its file.
+    _FITTED: ClassVar[tuple[str, ...]] = ("index_", "n_features_in_", "n_samples_fit_", "feature_names_in_")
+    _is_fitting = False
+    _sought: tuple[str, str] | None = None  # the path and revision of a pickled model's index, until that is found
 
     @classmethod
     def open(cls, path: Path, **params: Any) -> Self:
@@ -32,10 +39,32 @@ class StoredEstimator(BaseEstimator):
         return super().__sklearn_clone__().set_params(path=None)
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "index_") or (self.path is not None and os.path.exists(self.path))
+        if "index_" in vars(self) or self._sought is not None:
+            return True
+        return self.path is not None and os.path.exists(self.path)
+
+    def __getattr__(self, name: str) -> Any:
+        """Open the file for a fitted attribute. Scorers and pipelines read those before they call any method."""
+        is_unopened = "path" in vars(self) and "index_" not in vars(self) and not self._is_fitting
+        if name in self._FITTED and is_unopened and self.__sklearn_is_fitted__():
+            try:
+                self._fitted()
+            except KDStoreError as error:  # `hasattr` must still answer
+                raise AttributeError(f"{type(self).__name__} has no {name}: {error}") from error
+        return object.__getattribute__(self, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_own_commit"}
+        state = {name: value for name, value in super().__getstate__().items() if name != "_own_commit"}
+        if "index_" in state and self.index_.path is not None:
+            # An `Index` would fail to load once its file has moved, and take the whole pipeline with it.
+            state["_sought"] = self.index_.path, _revision(state.pop("index_"))
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._sought is not None:
+            with contextlib.suppress(KDStoreError):  # using the estimator tries again, and says what to do
+                self._find(*self._sought)
 
     @property
     def _workers(self) -> int:
@@ -43,12 +72,39 @@ class StoredEstimator(BaseEstimator):
 
     def _fitted(self) -> Index:
         """Return the index, having opened it or caught up with changes that were made through `index_`."""
-        if not hasattr(self, "index_"):
+        if self._sought is not None:
+            self._find(*self._sought)
+        if "index_" not in vars(self):
             check_is_fitted(self)
             self._attach(kdstore.open(os.fspath(self.path or "")))
         elif self.index_.next_id != self.n_samples_fit_:
             self._attach(self.index_)
         return self.index_
+
+    def _find(self, pickled_path: str, revision: str) -> None:
+        """Open the very commit that was pickled: at `path`, as seen from the working folder, or where it was then."""
+        places = list(dict.fromkeys([os.path.abspath(self.path or pickled_path), pickled_path]))
+        advice = "say where it is with set_params(path=...), or in a pipeline with set_params(<step>__path=...)"
+        failures: list[KDStoreError] = []
+        for place in filter(os.path.exists, places):
+            try:
+                index = kdstore.open(place)
+            except KDStoreError as error:
+                failures.append(error)
+                continue
+            if _revision(index) == revision:
+                self.index_: Index = index
+                self._sought = None
+                return
+            failures.append(
+                StaleIndexError(
+                    f"{place} has changed since this estimator was pickled; use it as it is now with "
+                    f"{type(self).__name__}.open, or if you have the index as it was, {advice}"
+                )
+            )
+        if failures:
+            raise failures[0]
+        raise MissingFileError(f"the index of this pickled estimator isn't at {' or '.join(places)}; {advice}")
 
     def _attach(self, index: Index) -> None:
         space, _, names = index.layout
@@ -60,15 +116,16 @@ class StoredEstimator(BaseEstimator):
         self._hold(index)
 
     def _hold(self, index: Index) -> None:
-        self.index_: Index = index
+        self.index_ = index
         self.n_features_in_: int = index.dim
         self.n_samples_fit_: int = index.next_id
 
     def _read_targets(self, index: Index) -> None:
         """Load what predictions need from the stored columns."""
 
-    def _forget(self) -> bool:
-        """Become unfitted, so that a failed fit leaves no mix of two. Returns whether `path` may be replaced."""
+    @contextlib.contextmanager
+    def _fitting(self) -> Iterator[bool]:
+        """Become unfitted, so that a failed fit leaves no mix of two. Yields whether `path` may be replaced."""
         may_replace = self.path is None or self.overwrite or not os.path.exists(self.path) or self._owns(self.path)
         if not may_replace:
             raise IndexExistsError(
@@ -77,7 +134,12 @@ class StoredEstimator(BaseEstimator):
             )
         for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("_")]:
             delattr(self, name)
-        return self.path is not None and (bool(self.overwrite) or os.path.exists(self.path))
+        self._sought = None
+        self._is_fitting = True  # or asking for a fitted attribute would open the file that is being replaced
+        try:
+            yield self.path is not None and (bool(self.overwrite) or os.path.exists(self.path))
+        finally:
+            del self._is_fitting
 
     def _owns(self, path: Path) -> bool:
         """Return whether the file holds what this very object wrote, and nothing else."""
@@ -117,3 +179,7 @@ class StoredEstimator(BaseEstimator):
         if is_own:
             self._claim()
         return True
+
+
+def _revision(index: Index) -> str:
+    return index._view.state.revision
