@@ -13,6 +13,17 @@ class InputError(KDStoreError, ValueError):
     """Points, a file or an argument can't be used as given."""
 
 
+class ArgumentError(InputError):
+    """A plain argument is out of its range. The command line puts its own name for the argument before the `rule`."""
+
+    def __init__(self, argument: str, rule: str) -> None:
+        super().__init__(argument, rule)
+        self.argument, self.rule = argument, rule
+
+    def __str__(self) -> str:
+        return f"{self.argument} {self.rule}"
+
+
 class UnknownKeyError(KDStoreError, KeyError, ValueError):
     """An id or a column isn't in the index."""
 
@@ -57,6 +68,13 @@ class IndexLockedError(KDStoreError, TimeoutError):
 
 class ResultTooLargeError(KDStoreError, MemoryError, ValueError):
     """A collected result wouldn't fit in memory. Its streaming form would."""
+
+    def __init__(self, shortfall: str, instead: str = "less at a time") -> None:
+        super().__init__(shortfall, instead)
+        self.shortfall, self._instead = shortfall, instead
+
+    def __str__(self) -> str:
+        return f"{self.shortfall}; use {self._instead}"
 
 
 class MissingExtraError(KDStoreError, ImportError):

@@ -5,13 +5,13 @@ import math
 import os
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from kdstore import io
-from kdstore.changes import merging, policy
+from kdstore.changes import merging, new_values, origins, policy
 from kdstore.changes.creation import create
 from kdstore.changes.transaction import Transaction
 from kdstore.changes.writer import Writer
@@ -25,6 +25,7 @@ from kdstore.errors import (
     RebalanceWarning,
     StaleIndexError,
 )
+from kdstore.io.inputs import is_path
 from kdstore.query import inspection
 from kdstore.query.calls import Searches, Where
 from kdstore.results import Records
@@ -32,7 +33,6 @@ from kdstore.space import new_schema
 from kdstore.store.groups import Snapshot
 from kdstore.store.stores import FileStore, MemoryStore, Store
 from kdstore.tree.build.budget import Budget, Progress
-from kdstore.tree.build.spool import Spool
 from kdstore.tree.checks import check_segment
 from kdstore.tree.outline import Node, outline
 from kdstore.view import View, notify
@@ -53,6 +53,7 @@ def build(
     space: str | None = None,
     period: Any = None,
     dtype: Any = "float64",
+    source_column: str | None = None,
     memory: str | int = "1GB",
     workers: int | None = None,
     overwrite: bool = False,
@@ -69,6 +70,7 @@ def build(
 
     The file appears only when it is complete. Input larger than `memory` spills beside it.
     A table's other columns are stored too: `keep` narrows them, `values` adds more, `types` overrides their types.
+    `source_column` names a column that is to hold each row's file name.
     `period` wraps flat space. `dtype="float32"` refuses values that it can't hold exactly.
     `progress` is called with a `Progress` now and then. `encoding` and the arguments after it describe text files.
     """
@@ -85,7 +87,10 @@ def build(
         target=store.path,
         notify=notify,
     )
-    snapshot = create(store, source, new_schema(source.layout, period, dtype), types, budget, overwrite, TIMEOUT)
+    schema = new_schema(source.layout, period, dtype)
+    if source_column is not None:
+        schema = schema._replace(source_column=origins.check_name(source_column, source.layout))
+    snapshot = create(store, source, schema, types, budget, overwrite, TIMEOUT)
     return Index(store, snapshot, _budget(store, memory, workers), writable=True)
 
 
@@ -224,17 +229,16 @@ class Index(Searches):
     def verify(self) -> None:
         """Check every checksum and the tree's invariants. Raises `CorruptIndexError`, which says where."""
         view = self._view
+        view.check(view.segments)
         self._store.check(view.snapshot)
         for segment in view.segments:
             check_segment(segment)
 
     def save(self, path: Path, *, overwrite: bool = False) -> None:
         """Write this commit to a new file, as an index of its own with the same ids."""
-        snapshot, store = self._view.snapshot, _new_file(path, overwrite)
-        drafts = [group.copy() for group in snapshot.groups.values()]
-        store.create(
-            snapshot.state._replace(uuid=uuid.uuid4().hex), drafts, overwrite, self._timeout, self._store.access
-        )
+        view, store = self._view, _new_file(path, overwrite)
+        drafts = [group.copy(without=dead) for group, dead in view.live_parts(view.segments)]
+        store.create(view.state._replace(uuid=uuid.uuid4().hex), drafts, overwrite, self._timeout, self._store.access)
 
     def refresh(self) -> None:
         """Move to the newest commit."""
@@ -245,6 +249,8 @@ class Index(Searches):
 
     def _adopt(self, view: View, snapshot: Snapshot) -> View:
         """Move on from `view`, as the writer. An index that has been closed meanwhile stays closed."""
+        if snapshot.state.version > view.state.version and self.path is not None:
+            notify(f"{self.path} is now in format {snapshot.state.version}, which kdstore 0.1 can't open")
         view = _moved(view, snapshot)
         if self._current is not None:
             self._current = view
@@ -257,6 +263,7 @@ class Index(Searches):
         coords: Any = None,
         values: Any = None,
         keep: Any = None,
+        replace: Where = None,
         encoding: str | None = None,
         progress: Callback = None,
         delimiter: str | None = None,
@@ -266,22 +273,26 @@ class Index(Searches):
         skip_rows: int | None = None,
         missing: str | Sequence[str] | None = None,
     ) -> range:
-        """Add points in one atomic, durable commit, and return their ids."""
+        """Add points in one atomic, durable commit, and return their ids.
+
+        The rows that pass the filter `replace` are deleted in the same commit.
+        """
         with self._changing(progress) as (transaction, is_nested):
-            view = transaction.view
+            if replace is not None:
+                transaction.delete_where(replace)
             source = io.read(
                 points,
                 coords=coords,
                 values=values,
                 keep=keep,
-                like=view.space.layout,
-                ignore=view.schema.dropped,
+                like=transaction.base.space.layout,
+                ignore=transaction.schema.dropped,
                 chunk_bytes=self._budget.chunk_bytes,
                 text=io.TextOptions(encoding, delimiter, decimal, quote, header, skip_rows, missing),
                 target=self.path,
                 notify=notify,
             )
-            return transaction.append(source, copy=is_nested, progress=_with_progress(self._budget, progress).progress)
+            return transaction.append(source, copy=is_nested, budget=_with_progress(self._budget, progress))
 
     def delete(self, ids: Any = None, *, where: Where = None) -> int:
         """Delete points by id or by a filter, in one atomic, durable commit. Returns how many were live."""
@@ -294,9 +305,43 @@ class Index(Searches):
                 else transaction.delete_ids(options.id_array(ids).reshape(-1))
             )
 
+    def update(
+        self,
+        values: Any,
+        ids: Any = None,
+        *,
+        where: Where = None,
+        types: Any = None,
+        progress: Callback = None,
+    ) -> int:
+        """Set columns in the rows with `ids`, in those that pass `where`, or in all. Returns how many rows that is.
+
+        `values` maps names to a scalar, or to an entry for each row: in the order of `ids`, or else in id order.
+        It may instead be a file with a column `id`. A new name adds a column, whose type `types` can give.
+        It is one atomic, durable commit.
+        """
+        with self._changing(progress) as (transaction, _):
+            budget = _with_progress(self._budget, progress)
+            is_file = is_path(values) or isinstance(values, io.Source)
+            if is_file + (ids is not None) + (where is not None) > 1:
+                raise InputError("update takes one of ids, where and a file with a column id, and not several")
+            view = transaction.seeing_all()
+            if is_file:
+                new = new_values.from_file(view, new_values.read_file(values, budget.chunk_bytes), budget)
+            elif ids is not None:
+                new = new_values.for_ids(view, values, ids, budget)
+            else:
+                new = new_values.for_filter(view, values, transaction.selection(where), budget)
+            return transaction.update(new, types, budget)
+
+    def drop_columns(self, names: str | Iterable[str]) -> None:
+        """Remove stored columns, in one atomic, durable commit. Later appends ignore columns of these names."""
+        with self._changing() as (transaction, _):
+            transaction.drop_columns(names if isinstance(names, Iterable) and not isinstance(names, str) else [names])
+
     @contextlib.contextmanager
     def transaction(self) -> Iterator[Self]:
-        """Make the appends and deletes in a `with` block one commit, or none if any of them fails."""
+        """Make the changes in a `with` block one commit, or none if any of them fails."""
         with self._changing(), self._writer.between_calls():
             yield self
 
@@ -333,9 +378,9 @@ class Index(Searches):
                     raise
                 return
             budget = _with_progress(self._budget, progress)
-            with self._locked(self._view, self._timeout) as before, Spool(budget) as spool:
+            with self._locked(self._view, self._timeout) as before, Transaction(before, budget) as transaction:
                 try:
-                    writer.transaction = transaction = Transaction(before, spool)
+                    writer.transaction = transaction
                     yield transaction, False
                 finally:
                     writer.transaction = None
@@ -351,7 +396,7 @@ class Index(Searches):
                 self._tidy(view, budget)
 
     def _segments_to_keep(self, view: View) -> int | None:
-        return policy.segments_to_keep(view.snapshot, view.segments, self._store.can_reclaim)
+        return policy.segments_to_keep(view, self._store.can_reclaim)
 
     def _tidy(self, view: View, budget: Budget) -> None:
         """Merge if it is due. Whatever happens, the caller must not think that the commit failed."""

@@ -1,46 +1,64 @@
 """What queries return. Coordinates and columns are read from the snapshot only when they are asked for."""
 
+import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from kdstore.errors import IndexStateError, import_extra
+from kdstore.common.messages import listing
+from kdstore.common.names import unclashed
+from kdstore.common.pieces import PIECE_BYTES, cuts
+from kdstore.errors import IndexStateError, ResultTooLargeError, import_extra
 from kdstore.kernels.arguments import MISSING
 from kdstore.system.limits import require_room, usable_cores
 from kdstore.view import Held, View
 
 if TYPE_CHECKING:
+    import pandas as pd
+    import pyarrow as pa
+    from scipy.sparse import csr_array
+
+LEADING_BYTES = 24  # a table's query, id and distance
+STRING_OVERHEAD = 64  # bytes of a Python string beside its text
+MERGED_HIT_BYTES = 48  # joined, ordered, and in that order
+SPARSE_ENTRY_BYTES = 32  # as coordinates, and again once compressed
+_SMALLER = "fewer columns, the result's pieces(), or the query's iter_ form"
+
+
+def _frame(table: "pa.Table") -> "pd.DataFrame":
+    pandas = import_extra("pandas", "pandas")
     import pyarrow as pa
 
-_SMALLER = "fewer columns, or the query's iter_ form"
+    def convert(column: pa.ChunkedArray) -> Any:
+        if not column.null_count or not (pa.types.is_integer(column.type) or column.type == pa.bool_()):
+            return column.to_pandas()
+        name = "boolean" if column.type == pa.bool_() else str(column.type).replace("u", "U").replace("i", "I")
+        return column.to_pandas(types_mapper=lambda _: pandas.api.types.pandas_dtype(name))
+
+    return pandas.DataFrame({name: convert(table[name]) for name in table.column_names})
 
 
-class _Result:
-    def to_arrow(self) -> "pa.Table":
-        raise NotImplementedError
-
-    def to_pandas(self, *args: Any, **kwargs: Any) -> Any:
-        """Return `to_arrow` as a DataFrame. Integers and bools with missing values get pandas's nullable types."""
-        pandas = import_extra("pandas", "pandas")
-        import pyarrow as pa
-
-        def convert(column: pa.ChunkedArray) -> Any:
-            if not column.null_count or not (pa.types.is_integer(column.type) or column.type == pa.bool_()):
-                return column.to_pandas()
-            name = "boolean" if column.type == pa.bool_() else str(column.type).replace("u", "U").replace("i", "I")
-            return column.to_pandas(types_mapper=lambda _: pandas.api.types.pandas_dtype(name))
-
-        table = self.to_arrow(*args, **kwargs)
-        return pandas.DataFrame({name: convert(table[name]) for name in table.column_names})
+def _sparse(values: np.ndarray, rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> "csr_array":
+    # Parts of scikit-learn take only 32-bit indices.
+    kind = np.int32 if max(*shape, len(values)) <= np.iinfo(np.int32).max else np.int64
+    sparse = import_extra("scipy.sparse", "sparse")
+    with _room_for(SPARSE_ENTRY_BYTES * len(values) + 8 * shape[0], f"{len(values):,} sparse entries"):
+        return sparse.csr_array((values, (rows.astype(kind), columns.astype(kind))), shape=shape)
 
 
-def _sparse(values: np.ndarray, rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> Any:
-    return import_extra("scipy.sparse", "sparse").csr_array((values, (rows, columns)), shape=shape)
+@contextlib.contextmanager
+def _room_for(nbytes: float, what: str) -> Iterator[None]:
+    """Refuse beforehand what can't fit, and say the same if memory runs out after all."""
+    require_room(nbytes, what, _SMALLER)
+    try:
+        yield
+    except MemoryError as error:
+        raise ResultTooLargeError(f"memory ran out for {what}", _SMALLER) from error
 
 
-class Records(_Result):
+class Records:
     """Stored rows, by id: `.ids`, `.points`, and `records["column"]`, each in the shape of `.ids`."""
 
     _view: View | None
@@ -74,22 +92,69 @@ class Records(_Result):
     def _held(self) -> list[Held]:
         return self._snapshot.locate(self.ids.reshape(-1), self._workers or usable_cores())
 
+    def _names(self, columns: Sequence[str] | None) -> list[str]:
+        view = self._snapshot
+        if columns is None:
+            return [*view.space.axes, *view.columns]
+        listed = [columns] if isinstance(columns, str) or not isinstance(columns, Iterable) else columns
+        return list(dict.fromkeys(map(view.resolve, listed)))
+
+    def _row_bytes(self, names: list[str]) -> np.ndarray:
+        return self._snapshot.row_bytes(names, lambda: self._held, self.ids.size)
+
+    def _reading(self, names: list[str], copies: int, objects: bool = False) -> contextlib.AbstractContextManager[None]:
+        """Guard the reading of columns that will be held `copies` times, and perhaps as Python `objects`."""
+        view = self._snapshot
+        nbytes = self.ids.size * view.widest_row(names)
+        if nbytes > PIECE_BYTES and any(map(view.longest, names)):
+            nbytes = int(self._row_bytes(names).sum())
+        nbytes *= copies + (len(view.segments) > 1)
+        if objects:
+            nbytes += STRING_OVERHEAD * self.ids.size * sum(view.longest(name) > 0 for name in names)
+        return _room_for(nbytes, f"{self.ids.size:,} rows of {listing(names)}")
+
     def arrow_column(self, name: str) -> "pa.Array":
         """Return a column or a coordinate as a flat Arrow array, with an entry for each id."""
-        return self._snapshot.gather(self._snapshot.resolve(name), self._held, self.ids.size)
+        [name] = self._names([name])
+        with self._reading([name], copies=1):
+            return self._snapshot.gather(name, self._held, self.ids.size)
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> np.ndarray:
         """Return a column or a coordinate. If a value or a neighbour is missing, the array is masked there."""
         from kdstore.common.arrow import to_numpy
 
-        return np.require(to_numpy(self.arrow_column(name)), requirements="W").reshape(self.ids.shape)
+        [name] = self._names([name])
+        with self._reading([name], copies=2, objects=True):
+            values = to_numpy(self._snapshot.gather(name, self._held, self.ids.size))
+            return np.require(values, requirements="W").reshape(self.ids.shape)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        raise TypeError(f"{type(self).__name__} can't be iterated; use its ids, or to_pandas() for its rows")
 
     @property
     def points(self) -> np.ndarray:
         """The coordinates, NaN for a missing neighbour. On earth and sky, a structured array of degrees."""
         view = self._snapshot
-        require_room(2 * 8 * view.space.dim * self.ids.size, f"{self.ids.size:,} points", _SMALLER)
-        return view.space.presented(view.points(self._held, self.ids.size).reshape(*self.ids.shape, view.space.dim))
+        with self._reading(view.space.axes, copies=2):
+            return view.space.presented(view.points(self._held, self.ids.size).reshape(*self.ids.shape, view.space.dim))
+
+    def pieces(self, columns: Sequence[str] | None = None) -> Iterator[Self]:
+        """Yield this result in order, in pieces whose coordinates and columns, or just `columns`, take some 32 MB."""
+        names = self._names(columns)
+        if self.ids.size * (LEADING_BYTES + self._snapshot.widest_row(names)) <= PIECE_BYTES or len(self) == 1:
+            yield self
+            return
+        sizes = (self._row_bytes(names) + LEADING_BYTES).reshape(self._rows, -1).sum(axis=1)
+        for rows in cuts(sizes, PIECE_BYTES):
+            yield self if rows == slice(0, self._rows) else self._between(rows)._read_with(self._workers)
+
+    @property
+    def _rows(self) -> int:
+        """The number of parts that the result may be cut into."""
+        return len(self)
+
+    def _between(self, rows: slice) -> Self:
+        return type(self)(self._snapshot, self.ids[rows])
 
     def _leading_columns(self) -> dict[str, np.ndarray]:
         return {"id": self.ids.reshape(-1)}
@@ -105,17 +170,17 @@ class Records(_Result):
         arrays = {
             name: from_numpy(values, values == MISSING if name == "id" else None) for name, values in leading.items()
         }
-        if columns is None:
-            columns = [*view.space.axes, *view.columns]
-        elif isinstance(columns, str) or not isinstance(columns, Iterable):
-            columns = [columns]
-        names = list(dict.fromkeys(map(view.resolve, columns)))
-        for name in names:
-            label = name
-            while label in arrays or (label != name and label in names):
-                label = f"stored_{label}"
-            arrays[label] = rows.arrow_column(name)
+        names = self._names(columns)
+        with rows._reading(names, copies=1):
+            for name in names:
+                label = unclashed(name, {*arrays, *names}) if name in arrays else name
+                arrays[label] = view.gather(name, rows._held, rows.ids.size)
         return pa.Table.from_arrays(list(arrays.values()), names=list(arrays))
+
+    def to_pandas(self, columns: Sequence[str] | None = None) -> "pd.DataFrame":
+        """Return `to_arrow` as a DataFrame. Integers and bools with missing values get pandas's nullable types."""
+        with self._reading(self._names(columns), copies=2, objects=True):
+            return _frame(self.to_arrow(columns))
 
 
 class Neighbors(Records):
@@ -134,8 +199,16 @@ class Neighbors(Records):
     def __iter__(self) -> Iterator[np.ndarray]:
         return iter((self.distances, self.ids))
 
-    def __getitem__(self, name: str | int) -> Any:
+    def __getitem__(self, name: str | int) -> np.ndarray:
         return (self.distances, self.ids)[name] if isinstance(name, int) else super().__getitem__(name)
+
+    @property
+    def _rows(self) -> int:
+        return len(np.atleast_2d(self.ids))
+
+    def _between(self, rows: slice) -> Self:
+        own_ids = None if self._own_ids is None else self._own_ids[rows]
+        return type(self)(self._snapshot, self.distances[rows], self.ids[rows], own_ids, self._first + rows.start)
 
     @property
     def found(self) -> np.ndarray:
@@ -157,7 +230,7 @@ class Neighbors(Records):
         kept[::k] = True
         return columns if kept.all() else {name: values[kept] for name, values in columns.items()}
 
-    def to_sparse(self) -> Any:
+    def to_sparse(self) -> "csr_array":
         """Return distances as a SciPy CSR array, with a row for each query id and a column for each id."""
         found, rows = self.found.reshape(-1), np.repeat(self.query_ids, self.ids.shape[-1])
         width = self._snapshot.state.next_id
@@ -173,6 +246,30 @@ class Matches(Records):
     ) -> None:
         self._view, self.offsets, self.ids, self.distances, self._first = view, offsets, ids, distances, first
 
+    def _between(self, rows: slice) -> Self:
+        # A query with no hits goes with the hits that follow it, or with the last.
+        first = int(self.offsets.searchsorted(rows.start))
+        first -= int(self.offsets[first] > rows.start)
+        stop = len(self.offsets) - 1 if rows.stop == len(self) else int(self.offsets.searchsorted(rows.stop))
+        offsets = np.clip(self.offsets[first : stop + 1], rows.start, rows.stop) - rows.start
+        distances = None if self.distances is None else self.distances[rows]
+        return type(self)(self._snapshot, offsets, self.ids[rows], distances, self._first + first)
+
+    @classmethod
+    def _merged(cls, pieces: Sequence[Self]) -> Self:
+        """Return sorted pieces of one query's hits as one."""
+        if len(pieces) == 1:
+            return pieces[0]
+        first, count = pieces[0], sum(map(len, pieces))
+        with _room_for(MERGED_HIT_BYTES * count, f"{count:,} sorted hits"):
+            ids = np.concatenate([piece.ids for piece in pieces])
+            distances = None if first.distances is None else np.concatenate([piece.distances for piece in pieces])
+            order = ids.argsort() if distances is None else np.lexsort((ids, distances))
+            distances = None if distances is None else distances[order]
+            return cls(first._snapshot, np.array([0, count]), ids[order], distances, first._first)._read_with(
+                first._workers
+            )
+
     @property
     def counts(self) -> np.ndarray:
         return np.diff(self.offsets)
@@ -186,18 +283,22 @@ class Matches(Records):
         columns = {"query": np.repeat(self.query_ids, self.counts), "id": self.ids}
         return columns if self.distances is None else {**columns, "distance": self.distances}
 
-    def to_sparse(self) -> Any:
+    def to_sparse(self) -> "csr_array":
         """Return distances, or ones for boxes, as a SciPy CSR array: a row per query and a column per id."""
         values = np.ones(len(self.ids)) if self.distances is None else self.distances
         shape = (self._first + len(self.offsets) - 1, self._snapshot.state.next_id)
         return _sparse(values, np.repeat(self.query_ids, self.counts), self.ids, shape)
 
 
-class Pairs(_Result):
+class Pairs:
     """Pairs of points within a radius: the ids `left` and `right`, and their `distances`."""
 
-    def __init__(self, left: np.ndarray, right: np.ndarray, distances: np.ndarray, shape: tuple[int, int]) -> None:
-        self.left, self.right, self.distances, self._shape = left, right, distances, shape
+    _is_own = False  # whether both ends are in one index, so that each pair stands for its mirror image too
+
+    def __init__(
+        self, left: np.ndarray, right: np.ndarray, distances: np.ndarray, shape: tuple[int, int], is_own: bool = False
+    ) -> None:
+        self.left, self.right, self.distances, self._shape, self._is_own = left, right, distances, shape, is_own
 
     def __len__(self) -> int:
         return len(self.left)
@@ -209,6 +310,9 @@ class Pairs(_Result):
     def query_ids(self) -> np.ndarray:
         return self.left
 
+    def to_pandas(self) -> "pd.DataFrame":
+        return _frame(self.to_arrow())
+
     def to_arrow(self) -> "pa.Table":
         """Return the columns left, right and distance."""
         import pyarrow as pa
@@ -218,6 +322,9 @@ class Pairs(_Result):
         arrays = list(map(from_numpy, [self.left, self.right, self.distances]))
         return pa.Table.from_arrays(arrays, names=["left", "right", "distance"])
 
-    def to_sparse(self) -> Any:
-        """Return distances as a SciPy CSR array at (left, right). Within one index, that is the upper triangle."""
-        return _sparse(self.distances, self.left, self.right, self._shape)
+    def to_sparse(self) -> "csr_array":
+        """Return distances as a SciPy CSR array at (left, right). Within one index, it is symmetric."""
+        if not self._is_own:
+            return _sparse(self.distances, self.left, self.right, self._shape)
+        rows, columns = np.concatenate([self.left, self.right]), np.concatenate([self.right, self.left])
+        return _sparse(np.tile(self.distances, 2), rows, columns, self._shape)

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,13 +13,15 @@ from kdstore.common.names import find
 from kdstore.errors import UnknownKeyError
 from kdstore.io.layout import axis_of
 from kdstore.space import Space, space_of
-from kdstore.store.groups import Snapshot
+from kdstore.store.groups import Group, Snapshot
 from kdstore.tree.search.nearest import PROBE_QUERIES, Probe
 from kdstore.tree.search.scope import Scope
-from kdstore.tree.segment import Segment, segments_of
+from kdstore.tree.segment import SHORT_TEXT, Segment, segments_of
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+    from kdstore.tree.columns import ColumnKey
 
 notify = logging.getLogger("kdstore.files").info  # hears what was detected in each input file
 
@@ -35,7 +37,7 @@ class Held(NamedTuple):
 class View:
     def __init__(self, snapshot: Snapshot, previous: "View | None" = None) -> None:
         self.snapshot, self.state, self.schema = snapshot, snapshot.state, snapshot.state.schema
-        self.space: Space = previous.space if previous else space_of(self.schema)
+        self.space: Space = space_of(self.schema)
         self.segments: list[Segment] = segments_of(snapshot.groups, previous.segments if previous else ())
         self.live = sum(segment.live for segment in self.segments)
         self.columns = [name for name in self.schema.columns if name not in self.space.coordinate_columns]
@@ -56,13 +58,37 @@ class View:
         return Scope.live(self.segments)
 
     @functools.cached_property
-    def stored_schema(self) -> "pa.Schema | None":
+    def keys(self) -> dict[str, "ColumnKey"]:
         """The stored columns. On earth and sky, the first two hold the coordinates."""
         if not self.schema.columns:
-            return None
-        import pyarrow as pa
+            return {}
+        from kdstore.tree.columns import ColumnKey
 
-        return pa.schema([(name, io.parse_type(kind)) for name, kind in self.schema.columns.items()])
+        return {name: ColumnKey(self.numbers[name], io.parse_type(kind)) for name, kind in self.schema.columns.items()}
+
+    @functools.cached_property
+    def numbers(self) -> dict[str, int]:
+        return self.schema.numbers
+
+    def live_parts(self, segments: Iterable[Segment]) -> Iterator[tuple[Group, list[str]]]:
+        """Yield each group of some segments, with the arrays in it that no longer count."""
+        for segment in segments:
+            yield segment.group, segment.superseded(self.schema.retired)
+            yield from ((group, []) for group in segment.groups[1:])
+
+    def live_bytes(self, segments: Iterable[Segment]) -> int:
+        parts = self.live_parts(segments)
+        return sum(group.nbytes - sum(group.arrays[name].nbytes for name in dead) for group, dead in parts)
+
+    def check(self, segments: Iterable[Segment]) -> None:
+        """Compare all that counts of some segments with its checksums, afresh."""
+        for group, dead in self.live_parts(segments):
+            group.check(without=dead)
+
+    @property
+    def dead_bytes(self) -> int:
+        """The bytes that a rebalance would free, deleted rows apart."""
+        return self.snapshot.taken_bytes - self.live_bytes(self.segments)
 
     def read_queries(self, points: Any, coords: Any) -> io.Source:
         return io.read(points, coords=coords, keep=(), like=self.space.layout, notify=notify, chunk_bytes=8 << 20)
@@ -86,10 +112,14 @@ class View:
     def type_of(self, name: str) -> "pa.DataType":
         return io.parse_type(self.schema.columns.get(name, "float64"))
 
+    def keys_of(self, names: Iterable[str]) -> list["ColumnKey"]:
+        """Return the keys of those of `names` that are stored columns."""
+        return [self.keys[name] for name in names if name in self.schema.columns]
+
     def values(self, segment: Segment, name: str, slots: np.ndarray | slice) -> "pa.Array":
         """Return a column or a coordinate in some slots of a segment."""
         if name in self.schema.columns:
-            return segment.column_at(list(self.schema.columns).index(name), self.type_of(name), slots)
+            return segment.column(self.keys[name]).read(slots)
         from kdstore.common.arrow import from_numpy
 
         return from_numpy(segment.axis_at(self.space.axes.index(name), slots))
@@ -103,20 +133,46 @@ class View:
             held.append(Held(segment, positions, slots[positions]))
         return [part for part in held if len(part.slots)]
 
+    def require_live(self, ids: np.ndarray, held: list[Held]) -> None:
+        is_live = np.zeros(len(ids), bool)
+        for segment, positions, slots in held:
+            is_live[positions] = ~segment.is_deleted(slots)
+        if not is_live.all():
+            absent = ids[is_live.argmin()]
+            reason = "deleted" if 0 <= absent < self.state.next_id else "never issued"
+            raise UnknownKeyError(f"id {absent} is not in the index: it was {reason}")
+
     def gather(self, name: str, held: list[Held], count: int) -> "pa.Array":
         """Return a column or a coordinate for `count` located ids: missing for those that weren't found."""
         import pyarrow as pa
 
-        from kdstore.common.arrow import from_numpy
+        from kdstore.common.arrow import scattered
 
-        parts = [self.values(segment, name, slots) for segment, _, slots in held]
+        parts = [(positions, self.values(segment, name, slots)) for segment, positions, slots in held]
         if not held or len(held[0].slots) == count:
-            return parts[0] if held else pa.nulls(count, self.type_of(name))
-        rows, done = np.full(count, -1), 0
-        for _, positions, slots in held:
-            rows[positions] = np.arange(done, done + len(slots))
-            done += len(slots)
-        return pa.concat_arrays(parts).take(from_numpy(rows, rows < 0))
+            return parts[0][1] if held else pa.nulls(count, self.type_of(name))
+        return scattered(count, parts)
+
+    def longest(self, name: str) -> int:
+        """Return a number of bytes that no value of a column or a coordinate exceeds: 0 unless it is text."""
+        if self.schema.columns.get(name) != "text":
+            return 0
+        if ("longest", name) not in self.cache:
+            self.cache["longest", name] = max((own.longest(self.numbers[name]) for own in self.segments), default=0)
+        return self.cache["longest", name]
+
+    def widest_row(self, names: Collection[str]) -> int:
+        """Return a number of bytes that no row exceeds in these columns and coordinates."""
+        return 8 * len(names) + sum(map(self.longest, names))
+
+    def row_bytes(self, names: Collection[str], locate: Callable[[], list[Held]], count: int) -> np.ndarray:
+        """Return the bytes that each of `count` rows takes at most. They are located only if there is long text."""
+        long_texts = [name for name in names if self.longest(name) > SHORT_TEXT]
+        sizes = np.full(count, self.widest_row(names) - self.widest_row(long_texts) + 8 * len(long_texts))
+        for name in long_texts:
+            for segment, positions, slots in locate():
+                sizes[positions] += segment.column(self.keys[name]).text_bytes(slots)
+        return sizes
 
     def coordinates(self, segment: Segment, slots: np.ndarray) -> np.ndarray:
         """Return the points in some slots of a segment, as the user gave them."""
@@ -133,8 +189,8 @@ class View:
             points[positions] = self.coordinates(segment, slots)
         return points
 
-    def live_slabs(self, nbytes: float) -> Iterator[tuple[Segment, np.ndarray]]:
-        """Yield every live slot in leaf order, about `nbytes` of rows at a time."""
+    def live_slabs(self, nbytes: float, names: Iterable[str]) -> Iterator[tuple[Segment, np.ndarray]]:
+        """Yield every live slot in leaf order, about `nbytes` of those columns at a time."""
         for segment in self.segments:
-            for slab in segment.slabs(nbytes):
+            for slab in segment.slabs(nbytes, self.keys_of(names)):
                 yield segment, segment.open_slots(segment.live_masks, slab)

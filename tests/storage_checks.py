@@ -1,6 +1,7 @@
 """What the storage tests share: an index's whole contents, as kdstore and as plain h5py see them."""
 
 import datetime
+import itertools
 import json
 import os
 import subprocess
@@ -62,21 +63,39 @@ def stored(path):
         return contents(index)
 
 
-def _plain_column(group, name, kind):
+def _plain_column(group, facts, number, kind, rows):
+    name = f"column_{number}"
+    if name not in group:
+        return [None] * rows
     values = group[name][()]
     if kind == "text":
         offsets = group[f"{name}_offsets"][()]
-        values = [values[offsets[slot] : offsets[slot + 1]].tobytes().decode() for slot in range(len(offsets) - 1)]
+        values = [values[offsets[entry] : offsets[entry + 1]].tobytes().decode() for entry in range(len(offsets) - 1)]
     elif kind == "bool":
         values = np.unpackbits(values, bitorder="little").astype(bool).tolist()
     elif kind.startswith("datetime"):
         values = pa.array(values, pa.timestamp(*kind[9:-1].split(", "))).to_pylist()
     else:
         values = values.tolist()
+    if number in facts.get("constant", []):
+        values = values[:1] * rows
+    elif f"{name}_codes" in group:
+        values = [values[code] for code in group[f"{name}_codes"][()]]
     if f"{name}_valid" not in group:
-        return values
+        return values[:rows]
     valid = np.unpackbits(group[f"{name}_valid"][()], bitorder="little")
-    return [value if is_valid else None for value, is_valid in zip(values, valid, strict=True)]
+    return [value if is_valid else None for value, is_valid in zip(values[:rows], valid[:rows], strict=True)]
+
+
+def _updated_column(file, facts, segment, number, kind):
+    slots = file[segment]["ids"].size
+    values = _plain_column(file[segment], facts[segment], number, kind, slots)
+    updates = [name for name, own in facts.items() if (own.get("segment"), own.get("column")) == (segment, number)]
+    for name in sorted(updates, key=lambda name: facts[name]["order"]):
+        listed = file[name]["slots"][()].tolist() if "slots" in file[name] else range(slots)
+        for slot, value in zip(listed, _plain_column(file[name], facts[name], number, kind, len(listed)), strict=True):
+            values[slot] = value
+    return values
 
 
 def plain_contents(path):
@@ -85,17 +104,19 @@ def plain_contents(path):
     with h5py.File(path, "r") as file:
         manifest = json.loads(file["manifest"][()].tobytes())
         facts, schema = {name: group["facts"] for name, group in manifest["groups"].items()}, manifest["schema"]
+        numbers = (number for number in itertools.count() if number not in schema.get("retired", []))
+        kinds = dict(zip(numbers, schema["columns"].values(), strict=False))
         assert set(file) == {"manifest", *facts}
+        for name, entry in manifest["groups"].items():
+            shapes = {array: list(file[name][array][()].shape) for array in file[name]}
+            assert shapes == {array: place[1] for array, place in entry["arrays"].items()}
         for name in (name for name in facts if facts[name]["kind"] == "segment"):
             group = file[name]
-            assert {array: list(group[array][()].shape) for array in group} == {
-                array: place[1] for array, place in manifest["groups"][name]["arrays"].items()
-            }
             slots = set(group["by_id"][()].tolist())
-            for run in (run for run in facts if facts[run].get("segment") == name):
+            for run in (run for run in facts if (facts[run]["kind"], facts[run].get("segment")) == ("deleted", name)):
                 slots -= set(file[run]["slots"][()].tolist())
             axes = [axis.reshape(-1).tolist() for axis in group["points"][()].swapaxes(0, 1)]
-            columns = [_plain_column(group, f"column_{n}", kind) for n, kind in enumerate(schema["columns"].values())]
+            columns = [_updated_column(file, facts, name, number, kind) for number, kind in kinds.items()]
             fields, ids = axes * (schema["space"] == "flat") + columns, group["ids"][()].reshape(-1).tolist()
             rows |= {ids[slot] + facts[name]["id_start"]: tuple(field[slot] for field in fields) for slot in slots}
     return rows

@@ -163,7 +163,10 @@ def test_a_child_forked_in_a_transaction_neither_commits_nor_unlocks_it(index, p
                 index.append(labelled([100]))
                 if os.fork():
                     os.wait()
-                    print(len(kdstore.open(path)), os.path.exists(path + ".lock"))
+                    try:
+                        kdstore.open(path, "r+", timeout=0).delete([0])
+                    except kdstore.IndexLockedError:
+                        print(len(kdstore.open(path)), True)
                 else:
                     try:
                         index.append(labelled([999]))

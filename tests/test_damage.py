@@ -62,7 +62,9 @@ def test_verify_finds_damage_past_the_first_checksum_block(path, rng):
     span = extents(path)["segment_0", "points"]
     flip(path, span[-1])
 
-    with pytest.raises(kdstore.CorruptIndexError, match=f"'points', at bytes {span.start + 2**19} to {span.stop}"):
+    with pytest.raises(
+        kdstore.CorruptIndexError, match=f"'points', at bytes {span.stop - (len(span) % 8192 or 8192)} to {span.stop}"
+    ):
         index.verify()
 
 
@@ -149,7 +151,7 @@ def test_verify_checks_the_tree_as_well_as_its_checksums(array, place, value, me
     index = kdstore.build(None, labelled(range(600)))
     group = index._view.segments[0].group
     group.arrays[array][place] = value
-    group.check = lambda: None
+    group.check = lambda without: None
 
     with pytest.raises(kdstore.CorruptIndexError, match=message):
         index.verify()
@@ -179,7 +181,7 @@ def test_open_says_what_is_wrong_with_a_file(path, spoil, message):
         kdstore.open(path)
 
 
-@pytest.mark.parametrize("newer", [{"version": 2}, {"requires": ["zstd"]}, {"leaf_size": 64}])
+@pytest.mark.parametrize("newer", [{"version": 3}, {"requires": ["zstd"]}, {"leaf_size": 64}])
 def test_a_newer_format_asks_for_an_upgrade(path, monkeypatch, newer):
     encode = manifest.encode
     with monkeypatch.context() as patch:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import samples
 from storage_checks import contents, expected, labelled, plain_contents, stored
+from worlds import links
 
 import kdstore
 
@@ -56,7 +57,7 @@ def test_a_pickled_index_and_its_results_load():
     assert_nearest(index.nearest(QUERY, k=5), rows)
     assert records.ids.tolist() == [1, 2] and near.ids.tolist() == index.nearest([5, 5], 3).ids.tolist()
     assert matches.ids.tolist() == index.within([5, 5], 2, sort=True).ids.tolist()
-    assert (pairs.to_sparse() != index.pairs(0.6).to_sparse()).nnz == 0
+    assert links(pairs) == links(index.pairs(0.6)) and pairs.to_sparse().shape == (330, 330)
 
     rows |= expected(index.append(labelled([330])))
     index.save("saved.h5")

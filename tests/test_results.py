@@ -92,7 +92,7 @@ def test_sparse_arrays_have_a_row_for_each_query_and_keep_zero_distances(index):
     assert index.nearest([0, 0]).to_sparse().shape == (1, 4)
     assert index.in_box([2, 0], [3, 0]).to_sparse().toarray().tolist() == [[0, 0, 1, 1]]
     assert index.self_nearest().to_sparse().toarray().tolist() == [[0, 0, 2, 0], [0] * 4, [0, 0, 0, 1], [0, 0, 1, 0]]
-    assert index.pairs(1).to_sparse().todok().items().mapping == {(2, 3): 1}
+    assert index.pairs(1).to_sparse().todok().items().mapping == {(2, 3): 1, (3, 2): 1}
     assert index.pairs(1, kdstore.build(None, grid(3))).to_sparse().shape == (4, 9)
 
 

@@ -1,1 +1,1 @@
-"""Everything that writes: a build, a transaction of appends and deletes, and a merge."""
+"""Everything that writes: a build, a transaction of appends, deletes and updates, and a merge."""

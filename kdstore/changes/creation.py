@@ -1,11 +1,11 @@
 """Builds a new index."""
 
-import uuid
-from typing import Any
+import functools
+from typing import TYPE_CHECKING, Any
 
 from kdstore import io
 from kdstore.changes.intake import Intake
-from kdstore.io import Chunk, Source
+from kdstore.changes.origins import Origins
 from kdstore.space import space_of
 from kdstore.store.groups import Snapshot
 from kdstore.store.manifest import Schema, State
@@ -15,34 +15,43 @@ from kdstore.tree.build.pipeline import draft_segment
 from kdstore.tree.build.spool import Spool
 from kdstore.tree.rows import Rows
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 
 def create(
-    store: Store, source: Source, schema: Schema, types: Any, budget: Budget, overwrite: bool, timeout: float
+    store: Store, source: io.Source, schema: Schema, types: Any, budget: Budget, overwrite: bool, timeout: float
 ) -> Snapshot:
-    """Build an index. Column types are settled only once every row has been seen."""
-    survey = io.Survey(types) if types is not None else None
+    intake = Intake(space_of(schema), next_id=0, live=0)
+    with Spool(budget) as spool:
+        # The columns' types are settled only once every row has been seen, so they are spooled as they came.
+        stored = _read(source, intake, spool, schema.source_column, types)
+        columns = {field.name: io.type_name(field.type) for field in stored or ()}
+        state = State.first(intake.next_id, schema._replace(columns=columns, dropped=list(source.dropped)))
+        drafts = []
+        if spool.size:
+            typed = functools.partial(_typed, stored)
+            drafts.append(draft_segment("segment_0", spool, schema.dtype, intake.tiny, range(len(columns)), typed))
+        return store.create(state, drafts, overwrite, timeout)
 
-    def watch(rows: Rows, chunk: Chunk) -> Rows:
-        nonlocal survey
+
+def _read(source: io.Source, intake: Intake, spool: Spool, source_column: str | None, types: Any) -> "pa.Schema | None":
+    """Spool every row, and return the types that suit their columns, if they have any."""
+    origins = None if source_column is None else Origins(source_column, view=None)
+    survey = None if types is None else io.Survey(types)  # only if need be, since it brings in pyarrow
+    for rows, chunk in intake.rows(source, spool.budget):
+        rows = origins.named(rows, chunk) if origins else rows
         if survey is None and rows.columns is not None:
             survey = io.Survey()
-            if intake.spool.size:
-                survey.see(None)
+            if spool.size:
+                survey.see(None)  # the earlier rows had no columns
         if survey is not None:
             survey.see(rows.columns, chunk.name_row if rows.size else None)
+        spool.add(rows)
+    return survey and survey.schema()
+
+
+def _typed(stored: "pa.Schema | None", rows: Rows) -> Rows:
+    if not stored:
         return rows
-
-    def settle(rows: Rows) -> Rows:
-        if not stored:
-            return rows
-        return rows._replace(columns=io.conform(rows.columns, stored, lambda row: f"row {rows.ids[row]}"))
-
-    with Spool(budget) as spool:
-        intake = Intake(space_of(schema), spool, next_id=0, live=0)
-        intake.read(source, watch, budget.progress)
-        stored = survey.schema() if survey else []
-        columns = {field.name: io.type_name(field.type) for field in stored}
-        schema = schema._replace(columns=columns, dropped=list(source.dropped))
-        state = State(uuid.uuid4().hex, 0, uuid.uuid4().hex, intake.next_id, schema)
-        drafts = [draft_segment(state.segment_name, spool, schema.dtype, intake.tiny, settle)] if spool.size else []
-        return store.create(state, drafts, overwrite, timeout)
+    return rows._replace(columns=io.conform(rows.columns, stored, lambda row: f"row {rows.ids[row]}"))

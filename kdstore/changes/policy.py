@@ -1,16 +1,18 @@
-"""When to merge segments and runs of deletes, and when to rewrite the file."""
+"""When to merge segments, runs of deletes and patches, and when to rewrite the file."""
 
 from collections.abc import Sequence
 
-from kdstore.store.groups import Snapshot, dead_bytes
+from kdstore.store.groups import Group
 from kdstore.tree.segment import Segment
+from kdstore.view import View
 
 # Each segment is kept this many times larger than the next. More makes queries faster and appends slower.
 SEGMENT_RATIO = 4
-RUN_RATIO = 4
-SMALL_RUN = 1024  # cheaper to write again than to keep apart
-DELETED_SHARE = 1 / 5
-DEAD_FLOOR = 256 << 10
+RUN_RATIO = 4  # likewise for runs of deletes, and for patches
+SMALL_RUN, SMALL_PATCH_BYTES = 1024, 16 << 10  # cheaper to write again than to keep apart
+PATCHED_SHARE = 1 / 8  # of a column. With more patched, writing it whole takes less room and makes it faster to read
+DELETED_SHARE = 1 / 5  # of the rows. With more deleted, searches slow down by about as much
+DEAD_FLOOR = 256 << 10  # bytes that aren't worth a new file
 
 
 def _first_to_merge(sizes: Sequence[int], ratio: int, floor: int = 0) -> int:
@@ -28,22 +30,30 @@ def runs_to_keep(segment: Segment, newly_deleted: int) -> int:
     return _first_to_merge([*sizes, newly_deleted], RUN_RATIO, SMALL_RUN)
 
 
-def segments_to_keep(snapshot: Snapshot, segments: list[Segment], can_reclaim: bool, incoming: int = 0) -> int | None:
+def patches_to_keep(segment: Segment, patches: list[Group], rows: int) -> int | None:
+    """Return how many of a column's patches stay beside one of `rows`, or None if it is to be replaced whole."""
+    sizes = [len(patch.arrays["slots"]) for patch in patches]
+    if sum(sizes) + rows > PATCHED_SHARE * segment.stored:
+        return None
+    is_heavy = bool(patches) and patches[-1].nbytes > SMALL_PATCH_BYTES
+    return _first_to_merge([*sizes, rows], RUN_RATIO, 0 if is_heavy else SMALL_RUN)
+
+
+def segments_to_keep(view: View, can_reclaim: bool, incoming: int = 0) -> int | None:
     """Return how many segments stay as they are while the rest merge, or None if nothing is due.
 
     `incoming` rows are about to be added, and join the merge. A result of 0 calls for a new file.
     """
+    segments = view.segments
     if sum(segment.deleted for segment in segments) > DELETED_SHARE * sum(segment.stored for segment in segments):
         return 0
-    sizes = [segment.live for segment in segments] + [incoming] * (incoming > 0)
+    sizes = [segment.live for segment in segments] + ([incoming] if incoming else [])
     # Appends without rebalancing can leave a fault anywhere in the sequence, so try every prefix.
     due = [
         first for stop in range(2, len(sizes) + 1) if (first := _first_to_merge(sizes[:stop], SEGMENT_RATIO)) < stop - 1
     ]
     kept = _first_to_merge([*sizes[: min(due)], sum(sizes[min(due) :])], SEGMENT_RATIO) if due else len(segments)
-    dying = sum(segment.group.nbytes for segment in segments[kept:])
-    if can_reclaim and dead_bytes(snapshot) + dying > max(
-        sum(segment.group.nbytes for segment in segments), DEAD_FLOOR
-    ):
+    dying = view.live_bytes(segments[kept:])
+    if can_reclaim and view.dead_bytes + dying > max(view.live_bytes(segments), DEAD_FLOOR):
         return 0
     return kept if due else None

@@ -1,150 +1,187 @@
-"""Appends and deletes, gathered into one commit."""
+"""Appends, deletes and updates, gathered into one commit.
+
+Each call but an append makes a `Step`. The next call has to see what that did, so the step's groups are first
+written to a shelf, and make a *provisional* view. Appended rows wait in a spool, and get a provisional segment only
+if a later call could touch them. So a change that is alone in its transaction is written just once, into the file.
+"""
 
 import contextlib
-import uuid
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from kdstore import io
-from kdstore.changes import merging, policy
+from kdstore.changes import deletes, merging, policy
 from kdstore.changes.intake import Intake
+from kdstore.changes.new_values import NewValues
+from kdstore.changes.origins import Origins
+from kdstore.changes.steps import Step
+from kdstore.common.names import find
 from kdstore.errors import CorruptIndexError, UnknownKeyError
 from kdstore.filter.selection import Selection
-from kdstore.io import Chunk, Source
-from kdstore.store.groups import Draft, Shape, Snapshot
-from kdstore.store.manifest import State
+from kdstore.store.drafts import Draft
+from kdstore.store.groups import Group, Snapshot
+from kdstore.store.manifest import Schema
 from kdstore.store.stores import Store
-from kdstore.tree.build.budget import Progress
+from kdstore.tree.build.budget import Budget
 from kdstore.tree.build.pipeline import draft_segment
+from kdstore.tree.build.spill import Shelf
 from kdstore.tree.build.spool import Spool
 from kdstore.tree.rows import Rows
-from kdstore.tree.segment import Segment
 from kdstore.view import View
 
-SHARED_COMMIT_BYTES = 32 << 20  # a larger merge gains nothing by it, and would hold up the commit
+SHELF_SHARE = 1 / 4  # of the budget, for provisional groups and updated values that wait in memory
+# An append can share its commit with a merge of this share of the budget, and these bytes, at most. A larger merge
+# gains nothing by it, and would hold up the commit.
+SHARED_COMMIT_SHARE, SHARED_COMMIT_BYTES = 1 / 8, 32 << 20
 
 
-class Transaction:
-    """Appends and deletes on top of `view`, held back until `commit`."""
+class Transaction(contextlib.AbstractContextManager["Transaction"]):
+    """Changes on top of the committed view `base`, held back until `commit`."""
 
-    def __init__(self, view: View, spool: Spool) -> None:
-        self.view, self.failed = view, False
-        self.intake = Intake(view.space, spool, view.state.next_id, view.live)
-        self._deleted: dict[Segment, np.ndarray] = {}  # sorted slots
-        self._withdrawn = np.empty(0, np.int64)  # sorted ids that this transaction both added and deleted
+    def __init__(self, base: View, budget: Budget) -> None:
+        self.base = self._view = base
+        self.failed, self._budget = False, budget
+        self._step, self._settled = Step(base.schema), 0
+        self._shelf = Shelf(budget.folder, budget.memory * SHELF_SHARE)
+        self._spool, self._intake = Spool(budget), Intake(base.space, base.state.next_id, base.live)
 
-    def append(self, source: Source, copy: bool, progress: Callable[[Progress], object]) -> range:
+    def __exit__(self, *_: object) -> None:
+        self._spool.close()
+        self._shelf.close()
+
+    @property
+    def schema(self) -> Schema:
+        return self._step.schema
+
+    # The calls
+
+    def append(self, source: io.Source, copy: bool, budget: Budget) -> range:
         """With `copy`, the caller is free to change its arrays before the commit."""
-        stored = self.view.stored_schema
-
-        def conform(rows: Rows, chunk: Chunk) -> Rows:
-            if rows.size and (stored or rows.columns is not None):
-                rows = rows._replace(columns=io.conform(rows.columns, stored or io.Survey().schema(), chunk.name_row))
-            fits = rows.nbytes <= self.intake.spool.budget.memory  # or else it goes to disk at once
-            is_kept = fits or self.intake.spool.budget.folder is None
-            return rows.take(np.arange(rows.size))._replace(ids=rows.ids) if copy and is_kept else rows
-
-        return self.intake.read(source, conform, progress)
+        column = self.schema.source_column
+        origins = None if column is None else Origins(column, self.seeing_all())
+        first = self._intake.next_id
+        for rows, chunk in self._intake.rows(source, budget):
+            rows = _conformed(origins.named(rows, chunk) if origins else rows, chunk, self.schema)
+            is_kept = rows.nbytes <= budget.memory or budget.folder is None  # or else it goes to disk at once
+            self._spool.add(rows.take(np.arange(rows.size))._replace(ids=rows.ids) if copy and is_kept else rows)
+        return range(first, self._intake.next_id)
 
     def delete_ids(self, ids: np.ndarray) -> int:
-        for unknown in ids[(ids < 0) | (ids >= self.intake.next_id)][:1]:
-            raise UnknownKeyError(f"id {unknown} was never issued: the ids so far are below {self.intake.next_id}")
-        count = self._withdraw(ids[ids >= self.view.state.next_id])
-        for segment, _, slots in self.view.locate(ids, self.intake.spool.budget.workers):
-            count += self._delete_slots(segment, slots[~segment.is_deleted(slots)].astype(np.uint32))
-        return count
+        if (is_unknown := (ids < 0) | (ids >= self._intake.next_id)).any():
+            unknown, issued = ids[is_unknown.argmax()], self._intake.next_id
+            raise UnknownKeyError(f"id {unknown} was never issued: the ids so far are below {issued}")
+        view = self.seeing_all() if (ids >= self._view.state.next_id).any() else self._seeing_steps()
+        return self._take(deletes.delete(view, deletes.by_ids(view, ids, self._budget), self._stamp))
 
     def delete_where(self, where: Any) -> int:
-        from kdstore.common.arrow import from_numpy, whole
+        view = self.seeing_all()
+        return self._take(
+            deletes.delete(view, deletes.by_filter(view, self.selection(where), self._budget), self._stamp)
+        )
 
-        view, budget, count = self.view, self.intake.spool.budget, 0
-        if isinstance(where, np.ndarray) and where.dtype == bool and where.shape == (view.state.next_id,):
-            where = np.ma.append(where, np.zeros(self.intake.spool.size, bool))  # it predates the provisional ids
-        selection = Selection(view, where, budget.workers, self.intake.next_id)
-        for segment, masks in zip(view.segments, selection.masks(), strict=True):
-            slots = [segment.open_slots(masks, slab).astype(np.uint32) for slab in segment.slabs(budget.chunk_bytes)]
-            count += self._delete_slots(segment, np.concatenate(slots))
-        for rows in self.intake.spool.chunks():
+    def update(self, new: NewValues, types: Any, budget: Budget) -> int:
+        """`new` must have been made on the view from `seeing_all`."""
+        from kdstore.changes.updates import update
 
-            def column(name: str, rows: Any = rows) -> Any:
-                is_stored = name in view.schema.columns
-                return (
-                    whole(rows.columns[name]) if is_stored else from_numpy(rows.points[:, view.space.axes.index(name)])
-                )
+        view = self.seeing_all()
+        return self._take(update(view, new, types, budget, self._shelf, self._stamp))
 
-            count += self._withdraw(rows.id_array()[selection.test(rows.id_array, column)])
-        return count
+    def drop_columns(self, names: Iterable[Any]) -> None:
+        from kdstore.changes.updates import drop_columns
 
-    def _delete_slots(self, segment: Segment, slots: np.ndarray) -> int:
-        before = self._deleted.get(segment, slots[:0])
-        if len(slots):
-            self._deleted[segment] = _union([before, slots])
-        return len(self._deleted.get(segment, before)) - len(before)
+        view = self.seeing_all()
+        self._take(drop_columns(view, names))
 
-    def _withdraw(self, ids: np.ndarray) -> int:
-        before, self._withdrawn = self._withdrawn, _union([self._withdrawn, ids])
-        return len(self._withdrawn) - len(before)
+    def selection(self, where: Any) -> Selection:
+        view, known = self.seeing_all(), self.base.state.next_id
+        if isinstance(where, np.ndarray) and where.dtype == bool and where.shape == (known,):
+            where = np.ma.append(where, np.zeros(view.state.next_id - known, bool))  # it predates the provisional ids
+        return Selection(view, where, self._budget.workers)
+
+    # Provisional views
+
+    @property
+    def _stamp(self) -> str:
+        """What ends the name of a group that is drafted now."""
+        commit = self.base.state.commit + 1
+        return f"{commit}_{self._settled}" if self._settled else str(commit)
+
+    def _take(self, step: Step) -> int:
+        self._step = step
+        return step.rows
+
+    @property
+    def _has_step(self) -> bool:
+        return bool(self._step.removed or self._step.drafts or self.schema != self._view.schema)
+
+    def _seeing_steps(self) -> View:
+        """Return a view that has every change so far, but for the rows in the spool."""
+        if self._has_step:
+            self._settle(list(self._step.drafts), self._view.state.next_id)
+        return self._view
+
+    def seeing_all(self) -> View:
+        """Return a view that has every change so far."""
+        if not self._spool.size:
+            return self._seeing_steps()
+        self._settle([*self._step.drafts, self._draft_segment()], self._intake.next_id)
+        self._spool.close()
+        self._spool = Spool(self._budget)
+        return self._view
+
+    def _settle(self, drafts: list[Draft], next_id: int) -> None:
+        groups = {group.name: group for group in self._kept()}
+        groups |= {draft.name: self._shelf.put_group(draft) for draft in drafts}
+        self._view = View(Snapshot(self._view.state._replace(next_id=next_id, schema=self.schema), groups), self._view)
+        self._step, self._settled = Step(self.schema), self._settled + 1
+
+    def _kept(self) -> list[Group]:
+        removed = set(self._step.removed)
+        return [group for group in self._view.snapshot.groups.values() if group not in removed]
+
+    def _draft_segment(self) -> Draft:
+        numbers = list(self.schema.numbers.values())
+        return draft_segment(f"segment_{self._stamp}", self._spool, self.schema.dtype, self._intake.tiny, numbers)
+
+    # The commit
 
     def commit(self, store: Store, may_merge: bool) -> Snapshot:
-        view, spool = self.view, self.intake.spool
-        if not spool.size and not self._deleted:
-            return view.snapshot
-        state = view.state._replace(
-            commit=view.state.commit + 1, revision=uuid.uuid4().hex, next_id=self.intake.next_id
-        )
-        if may_merge and (kept_segments := self._cheap_merge(store)) is not None:
+        base, spool = self.base, self._spool
+        only_appends = self._view is base and not self._has_step
+        if only_appends and not spool.size:
+            return base.snapshot
+        state = base.state.next_revision()._replace(next_id=self._intake.next_id, schema=self.schema)
+        if may_merge and only_appends and (kept := self._cheap_merge(store)) is not None:
             # If this fails, a plain commit may yet succeed, and the merge gets its own try afterwards.
             with contextlib.suppress(OSError, MemoryError, CorruptIndexError):
-                return merging.merge(store, view, kept_segments, spool.budget, state, self.intake)
-        keep, drafts = [], []
-        for segment in view.segments:
-            slots = self._deleted.get(segment)
-            if slots is None:
-                keep += segment.groups
-            elif len(slots) < segment.live:
-                kept = policy.runs_to_keep(segment, len(slots))
-                keep += segment.groups[: 1 + kept]
-                drafts.append(_draft_deletes(segment, kept, slots, state))
-            else:  # it is dropped whole, on the strength of counts that damage could have changed
-                for group in segment.groups:
-                    group.check()
-        if len(self._withdrawn):
-            spool = self._without_withdrawn(spool)
-        if spool.size:
-            drafts.append(draft_segment(state.segment_name, spool, view.schema.dtype, self.intake.tiny))
-        return store.commit(view.snapshot, state, [group.name for group in keep], drafts)
+                return merging.merge(store, base, kept, self._budget, state, spool.chunks(), self._intake.tiny)
+        keep = [group.name for group in self._kept() if group.name in base.snapshot.groups]
+        provisional = [group.copy() for group in self._kept() if group.name not in base.snapshot.groups]
+        drafts = [*provisional, *self._step.drafts, *([self._draft_segment()] if spool.size else [])]
+        return store.commit(base.snapshot, state, keep, drafts)
 
     def _cheap_merge(self, store: Store) -> int | None:
         """Return the segments to keep, if a merge that these appends call for can share their commit."""
-        view, spool = self.view, self.intake.spool
-        if self._deleted or len(self._withdrawn):
-            return None
-        kept = policy.segments_to_keep(view.snapshot, view.segments, store.can_reclaim, spool.size)
+        view, spool = self.base, self._spool
+        kept = policy.segments_to_keep(view, store.can_reclaim, spool.size)
         if kept is None or (kept == 0 and not view.segments):
             return None
-        nbytes = spool.nbytes + sum(segment.group.nbytes for segment in view.segments[kept:])
-        return kept if nbytes < min(spool.budget.memory / 8, SHARED_COMMIT_BYTES) else None
-
-    def _without_withdrawn(self, spool: Spool) -> Spool:
-        rest = spool.cleanup.enter_context(Spool(spool.budget._replace(memory=spool.budget.memory / 2)))
-        for rows in spool.chunks():
-            rest.add(rows.take(np.flatnonzero(~np.isin(rows.id_array(), self._withdrawn))))
-        spool.release()
-        return rest
+        nbytes = spool.nbytes + view.live_bytes(view.segments[kept:])
+        return kept if nbytes < min(self._budget.memory * SHARED_COMMIT_SHARE, SHARED_COMMIT_BYTES) else None
 
 
-def _union(runs: list[np.ndarray]) -> np.ndarray:
-    values = np.concatenate(runs)
-    values.sort()
-    return values[np.append(True, values[1:] != values[:-1])[: len(values)]]
+def _conformed(rows: Rows, chunk: io.Chunk, schema: Schema) -> Rows:
+    """Return rows whose columns are the index's. Those that updates added may be absent, and are then missing."""
+    if not rows.size or (not schema.columns and rows.columns is None):
+        return rows
+    import pyarrow as pa
 
-
-def _draft_deletes(segment: Segment, kept: int, slots: np.ndarray, state: State) -> Draft:
-    """Return a run of `slots` and of all the segment's earlier runs but the first `kept`."""
-    for run in segment.deletes[kept:]:
-        run.check()
-    slots = _union([slots, *(run.arrays["slots"] for run in segment.deletes[kept:])])
-    name, facts = f"{segment.group.name}_deleted_{state.commit}", {"kind": "deleted", "segment": segment.group.name}
-    return Draft(name, facts, {"slots": Shape("<u4", slots.shape)}, [("slots", slots)])
+    present = [] if rows.columns is None else rows.columns.column_names
+    arrays = [] if rows.columns is None else rows.columns.columns
+    spare = [name for name in present if name not in schema.columns]
+    absent = [name for name in schema.optional if name not in present and find(name, spare) is None]
+    table = pa.Table.from_arrays([*arrays, *[pa.nulls(rows.size)] * len(absent)], names=[*present, *absent])
+    stored = pa.schema([(name, io.parse_type(kind)) for name, kind in schema.columns.items()])
+    return rows._replace(columns=io.conform(table if table.num_columns else None, stored, chunk.name_row))

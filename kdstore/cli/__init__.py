@@ -34,6 +34,7 @@ class _Program(click.Group):
         changing.build,
         changing.append,
         changing.delete,
+        changing.update,
         changing.rebalance,
         searching.nearest,
         searching.within,

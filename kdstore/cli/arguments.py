@@ -73,6 +73,11 @@ def take_text_options(options: dict[str, Any]) -> TextOptions:
     return TextOptions._make(options.pop(name) for name in TextOptions._fields)
 
 
+def stated_options(text: TextOptions) -> dict[str, object]:
+    """Return whether each of the text options was given, for `only_with`."""
+    return {f"--{name.replace('_', '-')}": value is not None for name, value in text._asdict().items()}
+
+
 def together(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def decorate(command: Any) -> Any:
         for decorator in reversed(decorators):

@@ -8,9 +8,13 @@ import click
 
 import kdstore
 from kdstore import io
+from kdstore.changes.new_values import read_file
 from kdstore.cli import arguments
+from kdstore.cli.arguments import stated_options
 from kdstore.cli.console import progress_bars, report
-from kdstore.common.messages import counted
+from kdstore.common.messages import counted, show
+from kdstore.common.names import find
+from kdstore.io.model import Cells
 
 
 def _holds_points(path: str, coords: str | None, text: io.TextOptions) -> bool:
@@ -36,6 +40,7 @@ def _holds_points(path: str, coords: str | None, text: io.TextOptions) -> bool:
 @click.option("--space", type=click.Choice(["flat", "earth", "sky"]), help="By default, the coordinates' names decide.")
 @click.option("--period", type=arguments.NUMBERS, help="Wrap flat space: one length, or one per axis (inf is open).")
 @click.option("--dtype", type=click.Choice(["float64", "float32"]), default="float64", help="How to store coordinates.")
+@click.option("--source-column", metavar="NAME", help="Store each row's file name in this column.")
 @click.option("--overwrite", is_flag=True, help="Replace INDEX if it exists.")
 @arguments.memory
 @arguments.workers
@@ -60,18 +65,27 @@ def build(path: str, files: tuple[str, ...], period: list[float] | None, **optio
 @arguments.files
 @arguments.coords
 @arguments.keep
+@click.option("--replace", metavar="EXPR", help="Delete the points that pass this, in the same commit.")
 @arguments.text_options
 @arguments.no_rebalance
 @arguments.timeout
 @arguments.memory
 @arguments.workers
 @arguments.quiet
-def append(path: str, files: tuple[str, ...], coords: str, keep: list[str], no_rebalance: bool, **options: Any) -> None:
+def append(
+    path: str,
+    files: tuple[str, ...],
+    coords: str,
+    keep: list[str],
+    replace: str | None,
+    no_rebalance: bool,
+    **options: Any,
+) -> None:
     """Add the points in files, in one atomic commit."""
     text = arguments.take_text_options(options)
     index = kdstore.open(path, "r+", auto_rebalance=not no_rebalance, **options)
     with progress_bars() as draw:
-        ids = index.append(list(files), coords=coords, keep=keep, progress=draw, **text._asdict())
+        ids = index.append(list(files), coords=coords, keep=keep, replace=replace, progress=draw, **text._asdict())
     which = f" (ids {ids[0]} to {ids[-1]})" if len(ids) > 1 else f" (id {ids[0]})" if ids else ""
     report(f"appended {counted(len(ids))}{which}; {path} has {len(index):,}")
 
@@ -91,6 +105,77 @@ def delete(path: str, ids: list[int] | None, where: str | None, no_rebalance: bo
     index = kdstore.open(path, "r+", auto_rebalance=not no_rebalance, **options)
     deleted = index.delete(ids, where=where)
     report(f"deleted {counted(deleted)}; {path} has {len(index):,}")
+
+
+@click.command()
+@arguments.index
+@click.option("--set", "settings", metavar="NAME=VALUE", multiple=True, help="A column's new value. May be repeated.")
+@click.option("--ids", type=arguments.IDS, help="The ids to update: 3,7.")
+@arguments.where
+@click.option("--from", "file", metavar="FILE", help="A table of new values, with a column id; - is standard input.")
+@click.option("--drop", type=arguments.NAMES, help="Remove these columns.")
+@arguments.keep
+@arguments.types
+@arguments.text_options
+@arguments.no_rebalance
+@arguments.timeout
+@arguments.memory
+@arguments.workers
+@arguments.quiet
+def update(
+    path: str,
+    settings: tuple[str, ...],
+    ids: list[int] | None,
+    where: str | None,
+    file: str | None,
+    drop: list[str] | None,
+    keep: list[str] | None,
+    types: dict[str, str] | None,
+    no_rebalance: bool,
+    **options: Any,
+) -> None:
+    """Set, add or drop columns, in one atomic commit."""
+    text = arguments.take_text_options(options)
+    arguments.exactly_one({"--set": settings, "--from": file, "--drop": drop})
+    arguments.only_with("--set", settings, {"--ids": ids, "--where": where})
+    arguments.only_with("--set or --from", not drop, {"--types": types})
+    arguments.only_with("--from", file, {"--keep": keep, **stated_options(text)})
+    if settings:
+        arguments.exactly_one({"--ids": ids, "--where": where})
+    index = kdstore.open(path, "r+", auto_rebalance=not no_rebalance, **options)
+    if drop:
+        index.drop_columns(drop)
+        report(f"dropped {counted(len(drop), 'column')}; {path} has {len(index.columns):,}")
+        return
+    values = (
+        read_file(file, index._budget.chunk_bytes, keep=keep, text=text) if file else _typed(settings, index, types)
+    )
+    with progress_bars() as draw:
+        count = index.update(values, ids, where=where, types=types, progress=draw)
+    report(f"updated {counted(count)} of {path}")
+
+
+def _typed(settings: tuple[str, ...], index: kdstore.Index, types: dict[str, str] | None) -> dict[str, Any]:
+    """Return the value of each NAME=VALUE, read as a cell of a text file would be. An empty one is missing."""
+    import pyarrow as pa
+
+    from kdstore.common.arrow import from_strings
+    from kdstore.io.columns.types import pack
+
+    values = {}
+    for setting in settings:
+        name, equals, text = setting.partition("=")
+        if not equals or not (name := name.strip()) or name in values:
+            raise click.UsageError(f"--set takes NAME=VALUE, once for each name, not {show(setting)}")
+        cell = pack({name: Cells(from_strings([text]) if text else pa.nulls(1, pa.large_string()), ".")})
+        if (stored := find(name, index.columns)) is not None:
+            schema = pa.schema([(name, index._view.type_of(stored))])
+        else:
+            survey = io.Survey({key: kind for key, kind in (types or {}).items() if find(key, [name])})
+            survey.see(cell)
+            schema = survey.schema()
+        values[name] = io.conform(cell, schema, lambda _: "--set")[name][0]
+    return values
 
 
 @click.command()

@@ -1,7 +1,6 @@
 """How a command ends when it doesn't succeed: one line, and an exit status."""
 
 import os
-import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -11,13 +10,10 @@ from typing import NoReturn
 import click
 
 from kdstore.cli.console import warn
-from kdstore.errors import KDStoreError, ResultTooLargeError
+from kdstore.errors import ArgumentError, KDStoreError, ResultTooLargeError
 from kdstore.system import signals
 
-_OPTIONS = {"p": "--norm", "k": "-k"} | {
-    name: f"--{name.replace('_', '-')}"
-    for name in ("max_distance", "radius", "eps", "workers", "memory", "timeout", "period", "depth", "axes", "coords")
-}
+_SHORT_OPTIONS = {"p": "--norm", "k": "-k"}
 
 
 @contextmanager
@@ -38,19 +34,17 @@ def failures_reported() -> Iterator[None]:
         _drop_output()
         _exit(0)
     except ResultTooLargeError as error:  # its advice is for Python
-        _exit(1, f"error: {str(error).partition(';')[0]}; lower -k, or leave out --sort or --probabilities")
+        _exit(1, f"error: {error.shortfall}; lower -k, or leave out --sort or --probabilities")
+    except ArgumentError as error:
+        option = _SHORT_OPTIONS.get(error.argument, f"--{error.argument.replace('_', '-')}")
+        _exit(1, f"error: {option} {error.rule}")
     except KDStoreError as error:
-        _exit(1, f"error: {_naming_options(str(error))}")
+        _exit(1, f"error: {error}")
     except MemoryError:
         _exit(1, "error: out of memory; lower --memory or -k, or narrow the output with --columns")
     except OSError as error:
         _drop_output()
         _exit(1, f"error: {error.filename or 'standard output'}: {error.strerror or error}")
-
-
-def _naming_options(message: str) -> str:
-    """Turn the library's "p must be ..." into "--norm must be ..."."""
-    return re.sub(r"^\w+(?=(, in bytes,)? must )", lambda name: _OPTIONS.get(name[0], name[0]), message)
 
 
 def _exit(status: int, message: str = "") -> NoReturn:

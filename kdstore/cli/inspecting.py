@@ -32,6 +32,7 @@ def info(path: str, as_json: bool) -> None:
         "coordinates": f"{', '.join(facts['coords'])} ({facts['dtype']})",
         "period": ", ".join(str(length or "inf") for length in facts["period"] or ()),
         "columns": ", ".join(f"{name} ({kind})" for name, kind in facts["columns"].items()) or "none",
+        "source": facts["source_column"],
         "next id": str(facts["next_id"]),
         "segments": f"{facts['segments']}" + (f" (of {sizes} points)" if facts["segments"] > 1 else ""),
         "depth": str(facts["depth"]),
@@ -72,7 +73,7 @@ def export(path: str, where: str | None, columns: list[str] | None, no_ids: bool
     index, names = kdstore.open(path), None if columns == EVERY else columns
     pieces = at_least_one(index.iter_records(where=where), lambda: index.get([]))
     tables = (stored_table(index, rows, names or EVERY) if no_ids else rows.to_arrow(names) for rows in pieces)
-    write(tables, output, lambda rows: kdstore.Progress("writing", rows, None if where else len(index)))
+    write(tables, output, [index], lambda rows: kdstore.Progress("writing", rows, None if where else len(index)))
 
 
 @click.command()

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kdstore import Index, InputError, Progress, Records, io
+from kdstore import Index, InputError, Matches, Progress, Records, io
 from kdstore.cli.arguments import EVERY
 from kdstore.cli.console import progress_bars
+from kdstore.common.names import unclashed
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 
-def write(tables: Iterable[pa.Table], target: str | None, progress: Callable[[int], Progress] | None = None) -> None:
-    """Write tables as they come. `progress` tells how far the work is, given the rows written."""
+def write(
+    tables: Iterable[pa.Table],
+    target: str | None,
+    indexes: Sequence[Index],
+    progress: Callable[[int], Progress] | None = None,
+) -> None:
+    """Write tables as they come, for nobody to read who can't read `indexes`.
+
+    `progress` tells how far the work is, given the rows written.
+    """
     to_stdout = target in (None, "-")
     if to_stdout and sys.stdout is None:
         raise InputError("standard output is closed; name a file with -o")
@@ -32,7 +42,7 @@ def write(tables: Iterable[pa.Table], target: str | None, progress: Callable[[in
                 if progress:
                     draw(progress(rows))
 
-        io.write(watched(), target)
+        io.write(watched(), target, [access for index in indexes for access in index._store.access])
 
 
 def at_least_one(pieces: Iterable[Any], empty: Callable[[], Any]) -> Iterator[Any]:
@@ -56,48 +66,25 @@ def table_of(columns: Mapping[str, Any]) -> pa.Table:
 
 def stored_table(index: Index, records: Records, names: list[str]) -> pa.Table:
     """Return coordinates and columns of some rows, under their own names and with no ids."""
-    names = [*index.info()["coords"], *index.columns] if names == EVERY else names
+    names = [*index._view.space.axes, *index.columns] if names == EVERY else names
     return table_of({name: records.arrow_column(name) for name in names})
 
 
 def extended(table: pa.Table, more: pa.Table, prefix: str) -> pa.Table:
     """Add the columns of `more`, each with `prefix`, which is repeated where a name would clash."""
     for name, column in zip(more.column_names, more.columns, strict=True):
-        label = prefix + name
-        while label in table.column_names:
-            label = prefix + label
-        table = table.append_column(label, column)
+        table = table.append_column(unclashed(prefix + name, table.column_names, prefix), column)
     return table
 
 
-def query_numbers(table: pa.Table) -> np.ndarray:
+def numbers_in(table: pa.Table, name: str) -> np.ndarray:
     from kdstore.common.arrow import raw_values, whole
 
-    return raw_values(whole(table["query"]))
+    return raw_values(whole(table[name]))
 
 
-def sorted_across(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Given sorted pieces in query order, merge the hits of each query that spans several."""
-    import pyarrow as pa
-
-    held: list[pa.Table] = []  # the hits so far of the last query seen
-
-    def merged() -> pa.Table:
-        keys = [(name, "ascending") for name in ("distance", "id") if name in held[0].column_names]
-        return pa.concat_tables(held).sort_by(keys) if len(held) > 1 else held[0]
-
-    for table in tables:
-        if held and (stop := int(query_numbers(table).searchsorted(query_numbers(held[0])[0], "right"))):
-            held.append(table[:stop])
-            table = table[stop:]
-        if not len(table):
-            yield table
-            continue
-        if held:
-            yield merged()
-        numbers = query_numbers(table)
-        start = int(numbers.searchsorted(numbers[-1]))
-        yield table[:start]
-        held = [table[start:]]
-    if held:
-        yield merged()
+def sorted_across(pieces: Iterable[Matches]) -> Iterator[Matches]:
+    """Given sorted pieces in query order, merge those that hold one query's hits between them."""
+    for (_, queries), run in itertools.groupby(pieces, lambda piece: (piece.query_ids[0], len(piece.query_ids))):
+        together = list(run)
+        yield from [Matches._merged(together)] if queries == 1 else together

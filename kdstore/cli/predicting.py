@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,12 +14,18 @@ from kdstore.cli import arguments
 from kdstore.cli.arguments import Point
 from kdstore.cli.console import note, progress_bars, say
 from kdstore.cli.output import extended, table_of
-from kdstore.cli.queries import Queries, QueryFile
+from kdstore.cli.queries import Queries, QueryFile, typed_points
 from kdstore.common.messages import counted
+from kdstore.common.names import unclashed
+from kdstore.common.pieces import PIECE_BYTES
 from kdstore.io.inputs import refuse_overwriting
+from kdstore.io.model import spans
+from kdstore.io.stream import shifted
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+FEWEST_ROWS = 256  # that are predicted at a time, or the calls would cost more than the searches
 
 
 @click.command()
@@ -55,13 +62,20 @@ def predict(
     queries = Queries(index, points, origin, extra=column if score else None)
     tally = RSquared() if regress else Accuracy(stored)
 
-    def answer(chunk: io.Chunk) -> list[pa.Table]:
-        predicted, shares = (_means if regress else _votes)(index, queries.source(chunk), column, stored, options)
-        if score:
-            tally.add(predicted, queries.own_columns(chunk, [column]), chunk.name_row)
-        label = "stored_query" if column == "query" else column
-        table = table_of({"query": np.arange(len(predicted)), label: predicted})
-        return [extended(table, table_of(shares), "probability_")]
+    label, classes = unclashed(column, ["query"]), 0
+    if options["probabilities"]:
+        classes = len(_votes(index, typed_points(index, []), column, stored, options)[1])
+    row_bytes = 8 * classes + index._view.widest_row([index._view.resolve(column)])
+
+    def answer(chunk: io.Chunk) -> Iterator[pa.Table]:
+        truth = queries.own_columns(chunk, [column]) if score else None
+        for start, stop in spans(len(chunk.points), min(row_bytes, PIECE_BYTES // FEWEST_ROWS), PIECE_BYTES):
+            piece = io.Chunk(chunk.points[start:stop], None, shifted(chunk.name_row, start))
+            predicted, shares = (_means if regress else _votes)(index, queries.source(piece), column, stored, options)
+            if truth is not None:
+                tally.add(predicted, truth[start:stop], piece.name_row)
+            table = table_of({"query": np.arange(start, stop), label: predicted})
+            yield extended(table, table_of(shares), "probability_")
 
     if output is not None or not score:
         queries.write(answer, output)
@@ -89,7 +103,7 @@ def _votes(
     """Return the labels, and each class's probabilities if they are asked for."""
     from kdstore.common.arrow import from_numpy
 
-    result = index.classify(points, column, **options)
+    result: Any = index.classify(points, column, **options)
     if not options["probabilities"]:
         return from_numpy(result).cast(stored), {}
     shares = dict(zip(map(str, result.classes), result.probabilities.T, strict=True))

@@ -10,10 +10,11 @@ import numpy as np
 
 from kdstore import Index, InputError, Progress, io
 from kdstore.cli import output
-from kdstore.cli.arguments import EVERY, Point, only_with, take_text_options
+from kdstore.cli.arguments import EVERY, Point, only_with, stated_options, take_text_options
 from kdstore.cli.console import note
 from kdstore.common.messages import counted, listing
 from kdstore.common.names import find
+from kdstore.common.pieces import PIECE_BYTES, cuts
 from kdstore.io import Chunk, Source
 from kdstore.io.layout import AXES, column_named
 from kdstore.io.model import Cells
@@ -38,8 +39,7 @@ class QueryFile(NamedTuple):
         """Remove these options from a command's keyword arguments."""
         text = take_text_options(options)
         self = cls(options.pop("file"), options.pop("coords"), text, options.pop("carry"), options.pop("types"))
-        stated = {f"--{name.replace('_', '-')}": value is not None for name, value in text._asdict().items()}
-        only_with("--from", self.file, {"--coords": self.coords, "--carry": self.carry, **stated})
+        only_with("--from", self.file, {"--coords": self.coords, "--carry": self.carry, **stated_options(text)})
         only_with("--carry", self.carry, {"--types": self.types})
         return self
 
@@ -65,7 +65,7 @@ class Queries:
     """`extra` names a column of the file to read beside those that are carried."""
 
     def __init__(self, index: Index, points: Sequence[Point], origin: QueryFile, extra: str | None = None) -> None:
-        self._layout, self._origin, self.done = index.layout, origin, 0
+        self._index, self._layout, self._origin, self.done = index, index.layout, origin, 0
         self._schema: pa.Schema | None = None
         if origin.file is None:
             self._source = typed_points(index, points)
@@ -137,16 +137,28 @@ class Queries:
         from kdstore.common.arrow import from_numpy
 
         for chunk in self._source:
-            carried = self._carried(chunk)
-            for table in answer(chunk):
-                rows = output.query_numbers(table)
-                if carried is not None:
-                    table = output.extended(table, carried.take(from_numpy(rows)), "query_")
-                yield table.set_column(0, "query", from_numpy(rows + self.done)) if self.done else table
+            tables = answer(chunk)
+            if (carried := self._carried(chunk)) is not None:
+                tables = _carrying(tables, carried)
+            for table in tables:
+                if self.done:
+                    table = table.set_column(0, "query", from_numpy(output.numbers_in(table, "query") + self.done))
+                yield table
             self.done += len(chunk.points)
 
     def write(self, answer: Callable[[Chunk], Iterable[pa.Table]], target: str | None) -> None:
-        output.write(self.answered(answer), target, None if self._origin.file is None else self.progress)
+        output.write(self.answered(answer), target, [self._index], None if self._origin.file is None else self.progress)
 
     def progress(self, _: int = 0) -> Progress:
         return Progress("searching", self.done, self._source.rows)
+
+
+def _carrying(tables: Iterable[pa.Table], carried: pa.Table) -> Iterator[pa.Table]:
+    """Add each row's query's columns. They are repeated for every hit, so that can call for smaller tables."""
+    from kdstore.common.arrow import from_numpy, row_bytes
+
+    sizes = row_bytes(carried)
+    for table in tables:
+        queries = output.numbers_in(table, "query")
+        for rows in cuts(sizes[queries], PIECE_BYTES) if len(table) else [slice(0, 0)]:
+            yield output.extended(table[rows], carried.take(from_numpy(queries[rows])), "query_")

@@ -5,13 +5,13 @@ import pyarrow as pa
 
 from kdstore import InputError, io
 from kdstore.common.arrow import null_mask, raw_values, to_numpy, whole
-from kdstore.io.columns.conversion import FORCED
+from kdstore.io.columns.conversion import forced_field
 from kdstore.io.model import RowNamer
 
 
 def _truth(column: pa.Table, kind: pa.DataType, name_row: RowNamer) -> pa.Array:
     """Return a file's one column as `kind`, so that the cell `2` equals the label 2."""
-    schema = pa.schema([pa.field(column.column_names[0], kind, metadata=FORCED)])
+    schema = pa.schema([forced_field(column.column_names[0], kind)])
     return whole(io.conform(column, schema, name_row).column(0))
 
 

@@ -12,7 +12,7 @@ import kdstore
 from kdstore.cli import arguments
 from kdstore.cli.arguments import EVERY, Point
 from kdstore.cli.console import note
-from kdstore.cli.output import at_least_one, extended, sorted_across, stored_table, table_of, write
+from kdstore.cli.output import at_least_one, extended, numbers_in, sorted_across, stored_table, table_of, write
 from kdstore.cli.queries import Queries, QueryFile, typed_points
 from kdstore.common.messages import counted
 from kdstore.io import Chunk
@@ -26,7 +26,8 @@ _common = arguments.together(arguments.output, arguments.workers, arguments.quie
 
 
 def _tables(pieces: Iterable[kdstore.Records], columns: Columns) -> Iterator[pa.Table]:
-    return (piece.to_arrow(None if columns == EVERY else columns) for piece in pieces)
+    names = None if columns == EVERY else columns
+    return (piece.to_arrow(names) for result in pieces for piece in result.pieces(names))
 
 
 def _counts(counts: np.ndarray) -> list[pa.Table]:
@@ -65,7 +66,7 @@ def nearest(
 
     if own:
         pieces = [index.self_nearest(**options)] if sort else index.iter_self_nearest(**options)
-        write(tables(pieces), output, lambda _: kdstore.Progress("searching", asked, len(index)))
+        write(tables(pieces), output, [index], lambda _: kdstore.Progress("searching", asked, len(index)))
     else:
         queries = Queries(index, points, origin)
         queries.write(lambda chunk: tables(index.iter_nearest(queries.source(chunk), **options)), output)
@@ -98,8 +99,8 @@ def within(
         if count:
             return _counts(index.count_within(queries.source(chunk), **options))
         pieces = index.iter_within(queries.source(chunk), sort=sort, **options)
-        tables = _tables(at_least_one(pieces, lambda: index.within(typed_points(index, []), 0)), columns)
-        return sorted_across(tables) if sort else tables
+        pieces = sorted_across(pieces) if sort else pieces
+        return _tables(at_least_one(pieces, lambda: index.within(typed_points(index, []), 0)), columns)
 
     queries.write(answer, output)
 
@@ -121,12 +122,12 @@ def box(
     index = kdstore.open(path)
     corners = typed_points(index, [low], "--low"), typed_points(index, [high], "--high")
     if count:
-        write(_counts(index.count_in_box(*corners, **options)), output)
+        write(_counts(index.count_in_box(*corners, **options)), output, [index])
         return
     pieces = index.iter_in_box(*corners, sort=sort, **options)
     nowhere = typed_points(index, []), typed_points(index, [])
-    tables = _tables(at_least_one(pieces, lambda: index.in_box(*nowhere)), columns)
-    write(sorted_across(tables) if sort else tables, output, _found)
+    pieces = sorted_across(pieces) if sort else pieces
+    write(_tables(at_least_one(pieces, lambda: index.in_box(*nowhere)), columns), output, [index], _found)
 
 
 def _found(rows: int) -> kdstore.Progress:
@@ -158,21 +159,23 @@ def pairs(
     refuse_overwriting(output, path, other_path)
     index, other = kdstore.open(path), None if other_path is None else kdstore.open(other_path)
 
-    def described(piece: kdstore.Pairs) -> pa.Table:
-        table = piece.to_arrow()
-        for prefix, owner, ids, names in [
-            ("left_", index, piece.left, columns),
-            (
-                "right_",
-                index if other is None else other,
-                piece.right,
-                columns if other_columns is None else other_columns,
-            ),
-        ]:
-            if names:
-                table = extended(table, stored_table(owner, owner.get(ids), names), prefix)
-        return table
-
+    right = index if other is None else other
     pieces = [index.pairs(other=other, sort=True, **options)] if sort else index.iter_pairs(other=other, **options)
     none = kdstore.Pairs(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0), (0, 0))
-    write(map(described, at_least_one(pieces, lambda: none)), output, _found)
+    tables = (piece.to_arrow() for piece in at_least_one(pieces, lambda: none))
+    described = _described(
+        _described(tables, "left", index, columns), "right", right, columns if other_columns is None else other_columns
+    )
+    write(described, output, [index, right], _found)
+
+
+def _described(tables: Iterable[pa.Table], side: str, index: kdstore.Index, names: Columns) -> Iterator[pa.Table]:
+    """Add the columns of the points on one side of some pairs."""
+    if not names:
+        yield from tables
+        return
+    for table in tables:
+        done = 0
+        for rows in index.get(numbers_in(table, side)).pieces(None if names == EVERY else names):
+            yield extended(table[done : done + len(rows)], stored_table(index, rows, names), f"{side}_")
+            done += len(rows)

@@ -124,3 +124,36 @@ def to_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     values = values.copy()
     values[mask] = {"O": None, "f": np.nan, "M": "NaT"}.get(values.dtype.kind, 0)
     return np.ma.MaskedArray(values, mask)
+
+
+def text_lengths(text: pa.Array) -> np.ndarray:
+    """Return the bytes in each row of a text array: none where it is null."""
+    lengths = np.diff(raw_bytes(text)[0]) if len(text) else np.empty(0, np.int64)
+    return lengths * ~null_mask(text) if text.null_count else lengths
+
+
+def row_bytes(table: pa.Table) -> np.ndarray:
+    """Return about how many bytes each row of a table takes."""
+    sizes = np.full(len(table), 8 * table.num_columns)
+    for column in table.columns:
+        if is_text(getattr(column.type, "storage_type", column.type)):
+            array = whole(column)
+            sizes += text_lengths(getattr(array, "storage", array))
+    return sizes
+
+
+def scattered(count: int, parts: Sequence[tuple[np.ndarray | slice, pa.Array]]) -> pa.Array:
+    """Return `count` values, given some positions and their values at a time. Later ones win, and gaps are null."""
+    rows, done = np.full(count, -1), 0
+    for positions, values in parts:
+        rows[positions] = np.arange(done, done + len(values))
+        done += len(values)
+    joined = parts[0][1] if len(parts) == 1 else pa.concat_arrays([values for _, values in parts])
+    return joined.take(from_numpy(rows, rows < 0))
+
+
+def bytes_between(table: pa.Table, starts: np.ndarray) -> np.ndarray:
+    """Return about how many bytes a table's rows take from each of `starts` up to the next."""
+    if not any(is_text(getattr(kind, "storage_type", kind)) for kind in table.schema.types):
+        return 8 * table.num_columns * np.diff(starts)
+    return np.diff(np.append(0, np.cumsum(row_bytes(table)))[starts])

@@ -10,16 +10,18 @@ from typing import Any
 import numpy as np
 
 from kdstore.common.messages import show
-from kdstore.errors import InputError, UnknownKeyError
+from kdstore.common.numbers import INFINITY, UNSIGNED
+from kdstore.errors import ArgumentError, InputError, UnknownKeyError
 from kdstore.system.limits import require_room, usable_cores
 
-_QUANTITY = re.compile(r"\s*([-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf(?:inity)?))\s*(\D*?)\s*")
+_QUANTITY = re.compile(rf"\s*([-+]?(?:{UNSIGNED}|{INFINITY}))\s*(\D*?)\s*")
 _SIZES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", 1)
     for suffix, base in [("", 1000), ("b", 1000), ("ib", 1024)]
 }
 MAX_WORKERS = 1024
+LEAST_MEMORY = 16_000
 
 
 def quantity(name: str, text: str, units: dict[str, Any]) -> float:
@@ -28,13 +30,13 @@ def quantity(name: str, text: str, units: dict[str, Any]) -> float:
     if not match or match[2] not in units:
         known = ", ".join(unit for unit in units if unit)
         needed = f"a number, alone or with one of the units {known}" if known else "a number with no unit"
-        raise InputError(f"{name} must be {needed}, not {show(text)}")
+        raise ArgumentError(name, f"must be {needed}, not {show(text)}")
     return float(match[1]) * units[match[2]]
 
 
-def number(name: str, value: Any, least: float) -> float:
+def number(name: str, value: Any, least: float, unit: str = "") -> float:
     if not isinstance(value, numbers.Real) or isinstance(value, bool) or not float(value := clamp(value)) >= least:
-        raise InputError(f"{name} must be a number from {least:g} up, not {show(value)}")
+        raise ArgumentError(name, f"must be a number from {least:g}{unit} up, not {show(value)}")
     return float(value)
 
 
@@ -47,25 +49,25 @@ def clamp(value: Any) -> Any:
 
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
-        raise InputError(f"{name} must be True or False, not {show(value)}")
+        raise ArgumentError(name, f"must be True or False, not {show(value)}")
     return bool(value)
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
     if not isinstance(value, int | np.integer) or isinstance(value, bool) or not least <= value < 2**62:
-        raise InputError(f"{name} must be a whole number from {least} up, not {show(clamp(value))}")
+        raise ArgumentError(name, f"must be a whole number from {least} up, not {show(clamp(value))}")
     return operator.index(value)
 
 
 def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, not {show(value)}")
+        raise ArgumentError(name, f"must be {' or '.join(map(repr, choices))}, not {show(value)}")
     return value
 
 
 def memory_bytes(memory: Any) -> float:
     size = quantity("memory", memory, _SIZES) if isinstance(memory, str) else memory
-    return min(number("memory, in bytes,", size, 16_000), 2.0**60)
+    return min(number("memory", size, LEAST_MEMORY, " bytes"), 2.0**60)
 
 
 def worker_count(workers: Any) -> int:
@@ -89,7 +91,6 @@ def id_array(ids: Any) -> np.ndarray:
     is_whole = array.dtype.kind in "iu" or all(type(value) is int for value in array.flat)
     if not is_whole or np.ma.is_masked(ids):
         raise InputError(f"ids must be integers, not {show(ids)}")
-    if array.dtype.kind in "uO":
-        for value in array[abs(array) >= 2**63][:1]:
-            raise UnknownKeyError(f"id {show(clamp(value))} was never issued")
+    if array.dtype.kind in "uO" and len(huge := array[abs(array) >= 2**63]):
+        raise UnknownKeyError(f"id {show(clamp(huge[0]))} was never issued")
     return array.astype(np.int64, order="C", copy=False)

@@ -25,7 +25,7 @@ from kdstore.space import space_of
 from kdstore.store.manifest import Schema
 from kdstore.system import disk, files
 
-FORMAT, VERSION = "kdstore shards", 1
+FORMAT, VERSION = "kdstore shards", 2
 MANIFEST = "manifest.json"
 BUILDING = ".kdstore-building"
 GLOBAL_ID = "kdstore_id"  # the column of a shard that holds each row's global id

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import sys
 from typing import Any, Self
 
@@ -13,18 +12,19 @@ import numpy as np
 from dask.delayed import delayed
 
 from kdstore import io
+from kdstore.common.labels import aligned
 from kdstore.dask import answers, manifest
 from kdstore.dask.blocks import Block, blocks_of, no_rows, numbered, shared, with_known_chunks
 from kdstore.dask.manifest import GLOBAL_ID, ShardSet
 from kdstore.dask.results import ShardedMatches, ShardedNeighbors, stack
 from kdstore.errors import InputError
+from kdstore.filter.tokens import renamed
 from kdstore.index import Path
 from kdstore.io.model import spans
 from kdstore.query.calls import Distance
 from kdstore.space import space_of
 
 BLOCK_BYTES = 4 << 20  # of queries that aren't a Dask collection, in one task
-_STRING_OR_NAME = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|`[^`]*`|\w+""")
 
 # A set that was pickled with format 1 names `Layout` by this module.
 sys.modules["kdstore.sources.model"] = io.model
@@ -157,9 +157,7 @@ class ShardedIndex:
         self._set.empty_shard().nearest(nothing, **options, **others)
         if where is not None:  # a shard's own ids mean nothing to the caller
             id_names = {"id", "index_id"} - {*self._space.axes, *self.columns}
-            options["where"] = _STRING_OR_NAME.sub(
-                lambda m: f" {GLOBAL_ID} " if m[0].strip("`") in id_names else m[0], where
-            )
+            options["where"] = renamed(where, dict.fromkeys(id_names, GLOBAL_ID))
         return options
 
     def _queries(self, points: Any, coords: Any, options: dict[str, Any]) -> tuple[list[Block], Any, bool]:
@@ -179,6 +177,7 @@ class ShardedIndex:
         """Return the radius, or the radii, of each block."""
         if isinstance(radius, dd.Series):
             radius = radius.to_dask_array(lengths=True)
+        radius = aligned(radius, None, "radius", "the queries")
         radii = with_known_chunks(radius) if isinstance(radius, da.Array) else self._space.radii(radius)
         if radii.ndim == 0:
             return [radii] * len(blocks)

@@ -10,14 +10,14 @@ from kdstore.common.labels import aligned
 from kdstore.common.messages import show
 from kdstore.common.names import find
 from kdstore.errors import InputError
-from kdstore.kernels.arguments import LEAF_SIZE
 from kdstore.store.groups import Group
 from kdstore.system.threads import in_order
 from kdstore.tree.build.budget import Budget
 from kdstore.tree.build.pipeline import draft_segment
 from kdstore.tree.build.spool import Spool
+from kdstore.tree.masks import count_open, leaves_of
 from kdstore.tree.search.scope import Scope
-from kdstore.tree.segment import Segment, count_open
+from kdstore.tree.segment import Segment
 from kdstore.view import View
 
 if TYPE_CHECKING:
@@ -49,16 +49,16 @@ class _Selected:
 class Selection:
     """`where` is None, an expression, or a bool for each id below `next_id`."""
 
-    def __init__(self, view: View, where: Any, workers: int, next_id: int | None = None) -> None:
+    def __init__(self, view: View, where: Any, workers: int) -> None:
         self._view, self._workers = view, workers
         self.is_everything = where is None
         self._selected = _Selected()
         if isinstance(where, str):
             self._selected = _selected_by(where, view)
         elif where is not None:
-            self._allowed = _bool_array(where, view.state.next_id if next_id is None else next_id)
+            self._allowed = _bool_array(where, view.state.next_id)
 
-    def test(self, ids: Callable[[], np.ndarray], column: Callable[[str], "pa.Array"]) -> np.ndarray:
+    def _test(self, ids: Callable[[], np.ndarray], column: Callable[[str], "pa.Array"]) -> np.ndarray:
         """Return whether each of some rows passes. Only what the filter needs of them is asked for."""
         expression = self._selected.expression
         if expression is None:
@@ -71,7 +71,7 @@ class Selection:
 
     def test_ids(self, ids: np.ndarray) -> np.ndarray:
         held = self._view.locate(ids, self._workers) if self._selected.expression else []
-        return self.test(lambda: ids, lambda name: self._view.gather(name, held, len(ids)))
+        return self._test(lambda: ids, lambda name: self._view.gather(name, held, len(ids)))
 
     def is_cheaper_afterwards(self, hits: int) -> bool:
         """Return whether testing this many hits of a plain search beats testing every stored row."""
@@ -91,11 +91,11 @@ class Selection:
         masks = segment.live_masks.copy()
 
         def test_slab(slab: slice) -> None:
-            passed = self.test(lambda: segment.ids_at(slab), lambda name: self._view.values(segment, name, slab))
-            leaves = slice(slab.start // LEAF_SIZE, slab.stop // LEAF_SIZE)
-            masks[leaves] &= np.packbits(passed, bitorder="little").view("<u4")
+            passed = self._test(lambda: segment.ids_at(slab), lambda name: self._view.values(segment, name, slab))
+            masks[leaves_of(slab)] &= np.packbits(passed, bitorder="little").view("<u4")
 
-        list(in_order(test_slab, segment.slabs(SLAB_BYTES), self._workers))
+        keys = self._view.keys_of(self._selected.expression.names if self._selected.expression else ())
+        list(in_order(test_slab, segment.slabs(SLAB_BYTES, keys), self._workers))
         return masks
 
     def scope(self, queries: int = 0) -> Scope:
@@ -118,7 +118,7 @@ class Selection:
         segments = self._view.segments
         with Spool(Budget(OWN_TREE_MEMORY, self._workers, folder=None)) as spool:
             for segment, selected in zip(segments, masks, strict=True):
-                for rows in segment.rows(selected, None, SLAB_BYTES):
+                for rows in segment.rows(selected, {}, SLAB_BYTES):
                     spool.add(rows)
             draft = draft_segment("selection", spool, self._view.space.dtype, any(s.tiny for s in segments))
             return Scope.live([Segment(Group.in_memory(draft), [])])

@@ -153,3 +153,10 @@ def _stray(character: str) -> InputError:
         f"{show(character)} has no meaning here; put text in 'quotes' and odd names in `backticks`, "
         "and for arithmetic or calls pass a bool array"
     )
+
+
+def equality(name: str, text: str) -> str:
+    """Return an expression that holds where the column `name` has `text`."""
+    column = name if name.isidentifier() else "`" + name.replace("`", "``") + "`"
+    prefix = "r" if "\\" in text else ""
+    return f"{column} == {prefix}'" + text.replace("'", "''") + "'"

@@ -8,7 +8,7 @@ import numpy as np
 
 from kdstore.common.messages import show
 from kdstore.errors import InputError
-from kdstore.io.model import Layout, RowNamer
+from kdstore.io.model import Layout, RowError, RowNamer
 from kdstore.kernels.arguments import MAX_DIM
 
 EXACT_LIMIT = 2.0**53  # float64 holds every integer up to here
@@ -78,7 +78,7 @@ def to_float64(array: np.ndarray, name_row: RowNamer) -> np.ndarray:
     kind = array.dtype.kind
     if kind not in "biufO":
         what = {"c": "complex numbers", "U": "text", "S": "text", "T": "text"}.get(kind, f"{array.dtype} values")
-        raise InputError(f"coordinates must be real numbers, but {name_row(0)} holds {what}; convert them first")
+        raise RowError(f"coordinates must be real numbers, but {name_row(0)} holds {what}; convert them first")
     if hasattr(array, "mask") and np.ma.is_masked(array):
         raise missing_coordinate(name_row(int(np.argwhere(np.ma.getmaskarray(array))[0, 0])))
     array = np.asarray(array)
@@ -112,7 +112,7 @@ def _from_objects(array: np.ndarray, name_row: RowNamer) -> np.ndarray:
         if value is None:
             raise missing_coordinate(name_row(position[0]))
         if not isinstance(value, Real | Decimal):
-            raise InputError(f"{name_row(position[0])} has the coordinate {show(value)}, which isn't a number")
+            raise RowError(f"{name_row(position[0])} has the coordinate {show(value)}, which isn't a number")
         if isinstance(value, int | np.integer) and not holds_integer(int(value)):
             raise inexact_coordinate(name_row(position[0]), show(value))
     return np.array(array, FLOAT64, order="C")
@@ -124,11 +124,11 @@ def holds_integer(value: int) -> bool:
 
 
 def missing_coordinate(row: str) -> InputError:
-    return InputError(f"{row} has a missing (empty, null, NaN or masked) coordinate; fill it or drop the row")
+    return RowError(f"{row} has a missing (empty, null, NaN or masked) coordinate; fill it or drop the row")
 
 
 def inexact_coordinate(row: str, value: str) -> InputError:
-    return InputError(
+    return RowError(
         f"{row} has the coordinate {value}, which float64 can't hold exactly; "
         "subtract an offset, or convert to float64 yourself to accept the rounding"
     )

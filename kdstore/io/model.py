@@ -46,6 +46,8 @@ class Chunk(NamedTuple):
     points: np.ndarray
     columns: pa.Table | None
     name_row: RowNamer
+    file: str = ""  # the path that they came from, if they did
+    part: int = 0  # which array, table or file of the input that was
 
 
 class ReadRequest(NamedTuple):

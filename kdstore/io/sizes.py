@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from kdstore.common.arrow import null_mask, raw_bytes, raw_values
 from kdstore.common.labels import is_pandas
+from kdstore.common.pieces import cuts
 from kdstore.io.model import Cells, spans
 
 SLACK = 1.25  # readers aim at the chunk size, and what is only a little over isn't worth a second piece
@@ -35,11 +36,7 @@ def bounded_spans(columns: Collection[Any], rows: int, more_bytes: int, chunk_by
     elif np.ndim(row_bytes) == 0:
         yield from spans(rows, row_bytes, chunk_bytes)
     else:
-        ends, start, done = np.cumsum(row_bytes), 0, 0
-        while start < rows:
-            stop = max(int(ends.searchsorted(done + chunk_bytes, "right")), start + 1)
-            yield start, stop
-            start, done = stop, ends[stop - 1]
+        yield from ((rows.start, rows.stop) for rows in cuts(row_bytes, chunk_bytes))
 
 
 def _text_lengths(column: Any) -> np.ndarray | None:

@@ -1,5 +1,6 @@
 """`read`: anything that counts as points, as one stream of checked chunks."""
 
+import itertools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -109,7 +110,8 @@ class _Opened(NamedTuple):
 
     part: Part
     layout: Layout
-    file: str
+    file: str  # as messages call it
+    path: str  # empty unless it is read from a named file
     rows: int | None
     single: bool
     labels: "Labels | None"
@@ -129,6 +131,7 @@ class _Reader:
         self._is_iterator = not isinstance(self._items, list | tuple)  # which may use its arrays again
         self._dropped: dict[str, None] = {}
         self._row = 0  # of the next chunk
+        self._part_numbers = itertools.count()
 
     def source(self, values: Any) -> Source:
         """Open the first part, which settles the layout. The others are opened as they are reached."""
@@ -176,7 +179,7 @@ class _Reader:
         like = self._request.like
         if like is None:
             raise InputError("there are no points to tell the dimension from; pass an array of shape (0, d)")
-        return _Opened(ArrayPart(np.empty((0, like.dim))), like, "", 0, False, None)
+        return _Opened(ArrayPart(np.empty((0, like.dim))), like, "", "", 0, False, None)
 
     def _open(self, item: Any, stack: ExitStack) -> _Opened:
         request, file = self._request, os.fspath(item) if is_path(item) else ""
@@ -198,7 +201,8 @@ class _Reader:
         if file and request.notify:
             names = listing(layout.names) if layout.names else f"{layout.dim} columns"
             request.notify(f"{file}: {part.note}; coordinates {names} ({layout.space})")
-        return _Opened(part, layout, file, rows, single, tables.row_labels(item, layout.names or ()))
+        path = os.fspath(item) if is_path(item) and item != "-" else ""
+        return _Opened(part, layout, file, path, rows, single, tables.row_labels(item, layout.names or ()))
 
     def _chunks(self, opened: _Opened) -> Iterator[Chunk]:
         """Check a part's columns now, and return its chunks, as yet unread."""
@@ -206,8 +210,11 @@ class _Reader:
         self._values.check_labels(opened.labels, self._row)
         others = self._kept(part.names if isinstance(part, TablePart) else (), layout)
         if isinstance(part, TablePart):
-            return self._table_chunks(part, layout.names or (), others, opened.file)
-        return self._array_chunks(part.array, opened.file)
+            chunks = self._table_chunks(part, layout.names or (), others, opened.file)
+        else:
+            chunks = self._array_chunks(part.array, opened.file)
+        number = next(self._part_numbers)
+        return (chunk._replace(file=opened.path, part=number) for chunk in chunks)
 
     def _kept(self, names: Sequence[str], layout: Layout) -> list[str]:
         """Return the columns to read beside the coordinates."""
@@ -262,8 +269,8 @@ class _Reader:
             yield from self._bounded(points, columns, name_row)
             return
         for start, stop in self._values.spans(len(points), self._request.chunk_bytes):
-            joined = _rows_of_each(columns, start, stop) | self._next_values(stop - start)
-            yield from self._bounded(points[start:stop], joined, _shifted(name_row, start))
+            joined = tables.rows_of_each(columns, start, stop) | self._next_values(stop - start)
+            yield from self._bounded(points[start:stop], joined, shifted(name_row, start))
 
     def _bounded(self, points: np.ndarray, columns: dict[str, Any], name_row: RowNamer) -> Iterator[Chunk]:
         """Cut rows into chunks before their columns are converted, which is when text takes its room."""
@@ -274,23 +281,17 @@ class _Reader:
 
         point_bytes = points.itemsize * points.shape[1]
         for start, stop in bounded_spans(columns.values(), len(points), point_bytes, self._request.chunk_bytes):
-            yield self._chunk(points[start:stop], _rows_of_each(columns, start, stop), _shifted(name_row, start))
+            yield self._chunk(points[start:stop], tables.rows_of_each(columns, start, stop), shifted(name_row, start))
 
     def _chunk(self, points: np.ndarray, columns: dict[str, Any], name_row: RowNamer) -> Chunk:
         if not columns:
             return Chunk(points, None, name_row)
-        from kdstore.io.columns.adapters import to_arrow
-        from kdstore.io.columns.types import pack
+        from kdstore.io.columns.adapters import to_table
 
-        arrays = {name: to_arrow(name, column, own=self._is_iterator) for name, column in columns.items()}
-        return Chunk(points, pack(arrays), name_row)
+        return Chunk(points, to_table(columns, own=self._is_iterator), name_row)
 
 
-def _rows_of_each(columns: dict[str, Any], start: int, stop: int) -> dict[str, Any]:
-    return {name: tables.rows_of(column, start, stop) for name, column in columns.items()}
-
-
-def _shifted(name_row: RowNamer, start: int) -> RowNamer:
+def shifted(name_row: RowNamer, start: int) -> RowNamer:
     return lambda row: name_row(start + row)
 
 

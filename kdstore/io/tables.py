@@ -177,3 +177,7 @@ def _arrow_stream_part(stream: Any, chunk_bytes: int) -> TablePart:
                 yield RawChunk({name: pa.concat_arrays([column[start:stop]]) for name, column in columns.items()})
 
     return TablePart(reader.schema.names, batches)
+
+
+def rows_of_each(columns: dict[str, Any], start: int, stop: int) -> dict[str, Any]:
+    return {name: rows_of(column, start, stop) for name, column in columns.items()}

@@ -1,7 +1,7 @@
 """`values`: the columns that a caller adds to the points, matched with their rows."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,7 +9,10 @@ from kdstore.common.labels import Labels, aligned, are_positions, is_pandas, lab
 from kdstore.common.messages import listing, show
 from kdstore.errors import InputError
 from kdstore.io import tables
-from kdstore.io.model import spans
+from kdstore.io.model import Cells, spans
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 class Values:
@@ -21,7 +24,7 @@ class Values:
     def __init__(self, values: Any, labels: "Labels | None", rows: int | None) -> None:
         given = {} if values is None else tables.columns_by_name(_as_table(values, labels, rows))
         self.names = list(given)
-        self._scalars = {name: value for name, value in given.items() if tables.is_scalar(value)}
+        self._scalars = {name: _once(name, value) for name, value in given.items() if tables.is_scalar(value)}
         columns = {name: column for name, column in given.items() if name not in self._scalars}
         self._rows = tables.common_length(columns) if columns else None
         self._columns = {name: aligned(column, labels, f"values[{show(name)}]") for name, column in columns.items()}
@@ -33,7 +36,7 @@ class Values:
         if None not in (points, self._rows) and points != self._rows:
             raise InputError(
                 f"values has {self._rows:,} rows for {listing(list(self._columns))}, "
-                f"but there are {points:,} points; give one value for each point"
+                f"but there are {points:,} points; give one value for each, or a scalar"
             )
 
     def check_labels(self, labels: "Labels | None", start: int) -> None:
@@ -53,11 +56,24 @@ class Values:
             for array in arrays
         )
 
-    def spans(self, rows: int, chunk_bytes: int) -> Iterator[tuple[int, int]]:
+    @property
+    def are_scalars(self) -> bool:
+        return not self._columns
+
+    def spans(self, rows: int, chunk_bytes: int, more_bytes: int = 0) -> Iterator[tuple[int, int]]:
         """Cut some rows into ranges that `between` can afford, even if it reads a column from a file."""
-        return spans(
-            rows, tables.row_bytes([*self._columns.values(), *map(tables.one_row, self._scalars.values())]), chunk_bytes
-        )
+        repeated = sum((once.strings if isinstance(once, Cells) else once).nbytes for once in self._scalars.values())
+        return spans(rows, tables.row_bytes(self._columns.values()) + repeated + more_bytes, chunk_bytes)
+
+    def tables(self, start: int, stop: int, more_bytes: int, chunk_bytes: int) -> Iterator[tuple[slice, "pa.Table"]]:
+        """Yield a range of rows as one or more tables of bounded size, each with its rows, counted from `start`."""
+        from kdstore.io.columns.adapters import to_table
+        from kdstore.io.sizes import bounded_spans
+
+        for first, last in self.spans(stop - start, chunk_bytes, more_bytes):
+            columns = self.between(start + first, start + last)
+            for low, high in bounded_spans(columns.values(), last - first, more_bytes, chunk_bytes):
+                yield slice(first + low, first + high), to_table(tables.rows_of_each(columns, low, high))
 
     def between(self, start: int, stop: int) -> dict[str, Any]:
         """Return a range of the rows of each column."""
@@ -83,8 +99,19 @@ def _as_table(values: Any, labels: "Labels | None", rows: int | None) -> Any:
     raise InputError(f'values must map names to columns, as in {{"label": y}}, not {show(type(values))}')
 
 
-def _repeated(scalar: Any, rows: int) -> Any:
-    once = tables.one_row(scalar)
-    if isinstance(once, list) and rows:
-        return once * rows
-    return np.asanyarray(once).repeat(rows)  # which has a type even with no rows
+def _once(name: str, scalar: Any) -> "pa.Array | Cells":
+    import pyarrow as pa
+
+    from kdstore.io.columns.adapters import to_arrow
+
+    if scalar is np.ma.masked:
+        return pa.nulls(1)
+    return to_arrow(name, pa.repeat(scalar, 1) if isinstance(scalar, pa.Scalar) else tables.one_row(scalar))
+
+
+def _repeated(once: "pa.Array | Cells", rows: int) -> "pa.Array | Cells":
+    import pyarrow as pa
+
+    if isinstance(once, Cells):
+        return once._replace(strings=pa.repeat(once.strings[0], rows))
+    return pa.repeat(once[0], rows)

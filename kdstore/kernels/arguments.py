@@ -13,6 +13,7 @@ FANOUT = 1 << FANOUT_BITS  # children of a node
 LEAF_SIZE = 1 << LEAF_BITS  # slots of a leaf
 MAX_DIM = 64
 MAX_SQUAD = 32  # queries that a nearest-neighbour search moves in step
+RUN = 16  # consecutive regions of a range search that share the top of their walks
 MAX_DEPTH = 16  # levels of nodes; a tree of 2**32 slots has fewer
 
 # The fields of one row of `Tree.links`.
@@ -40,6 +41,24 @@ class Fixed(int):
     """An int that is compiled into the kernel as a constant. Each value gets its own machine code."""
 
 
+# The arrays that kernels read, in the order of `Trust.layout`. Those before POINTS have a row for each node.
+GATED_ARRAYS = ("boxes", "lowest", "links", "points", "ids", "by_id")
+BOXES, LOWEST, LINKS, POINTS, IDS, BY_ID = range(6)
+
+
+class Trust(NamedTuple):
+    """Which of a tree's blocks have been checked, and where a kernel notes the others that it reads.
+
+    All are empty if every block has been.
+    """
+
+    nodes: Array  # 1 for a node if all that a visit to it reads is trusted
+    blocks: Array  # 1 for each trusted block
+    layout: Array  # for each of GATED_ARRAYS: its first block, the bytes in a row, and log2 of the bytes in a block
+    wanted: Array  # set to 1 for each block that was read, but isn't trusted
+    unsure: Array  # its one entry is set to 1 if any was
+
+
 class Tree(NamedTuple):
     """One segment, or one subtree of it, ready to search."""
 
@@ -54,6 +73,7 @@ class Tree(NamedTuple):
     leaves: int
     id_base: int
     wide_ids: int
+    trust: Trust
 
 
 class Nodes(NamedTuple):

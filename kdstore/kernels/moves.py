@@ -35,6 +35,7 @@ from kdstore.kernels.sorting import precedes
 from kdstore.kernels.toolchain.compiler import kernel
 from kdstore.kernels.toolchain.memory import CACHE_LINE, address, at, first_bit, local, prefetch, present
 from kdstore.kernels.toolchain.simd import Lanes, bits, keep, load, minimum, smallest, store, where
+from kdstore.kernels.trust import note_node
 
 MEASURED = MAX_SQUAD * LEAF_SIZE
 
@@ -128,6 +129,7 @@ def open_nodes(metric: Metric, tree: Tree, batch: Batch, squad: Squad, children:
         waiting &= waiting - 1
         node, level = squad.targets[member], squad.levels[member] + 1
         squad.nodes[level * MAX_SQUAD + member] = node
+        note_node(tree, node)
         gaps = gaps_to_children(metric, tree, node, batch, squad, member)
         if children != ALL_CHILDREN:
             gaps = keep(gaps, children, np.inf)

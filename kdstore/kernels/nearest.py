@@ -29,6 +29,7 @@ from kdstore.kernels.sweep import sweep
 from kdstore.kernels.toolchain.compiler import kernel
 from kdstore.kernels.toolchain.memory import at, count_bits, first_bit, local, prefetch, present
 from kdstore.kernels.toolchain.simd import bits, keep, load, smallest
+from kdstore.kernels.trust import note_node
 
 TRAIL_NODES = MAX_SQUAD * MAX_DEPTH
 TRAIL_GAPS = TRAIL_NODES * FANOUT
@@ -82,6 +83,7 @@ def search_tree(
     path, rest, clearances = local(np.int64, MAX_DEPTH), local(np.int64, MAX_DEPTH), local(np.float64, MAX_DEPTH)
     depth, path[0] = 0, tree.root
     while depth < MAX_DEPTH - 1:
+        note_node(tree, path[depth])
         gaps = child_gaps(metric, Span(low, high, node_boxes(tree.boxes, metric.dim, path[depth])))
         touched = bits(gaps == 0.0)
         child, is_leaf = child_of(tree, path[depth], first_bit(touched | 1 << FANOUT))

@@ -31,8 +31,10 @@ from kdstore.kernels.arguments import (
     LEAF_SIZE,
     LEAF_START,
     LEAF_STOP,
+    LINKS,
     MAX_DEPTH,
     MAX_DIM,
+    RUN,
     SPHERE,
     TWIG,
     Array,
@@ -46,8 +48,8 @@ from kdstore.kernels.toolchain.compiler import kernel
 from kdstore.kernels.toolchain.memory import at, count_bits, first_bit, local, prefetch, present
 from kdstore.kernels.toolchain.shuffles import store_packed
 from kdstore.kernels.toolchain.simd import Lanes, bits, load, store_some
+from kdstore.kernels.trust import note_node, note_row
 
-RUN = 16  # groups
 STACK = MAX_DEPTH * FANOUT
 STAGE = (FANOUT + 1) * LEAF_SIZE
 
@@ -192,6 +194,7 @@ def walk(metric: Metric, tree: Tree, top: int, regions: Regions, group: int, aro
     while waiting:
         waiting -= 1
         node = pending[waiting]
+        note_node(tree, node)
         if link(tree.links, node, LEAF_STOP) <= own_leaf:
             continue
         if link(tree.links, node, FIRST_CHILD) == TWIG:
@@ -206,6 +209,7 @@ def walk(metric: Metric, tree: Tree, top: int, regions: Regions, group: int, aro
             if child == DAMAGED or waiting == STACK:
                 return DAMAGED
             if counting and inside >> lane & 1 and link(tree.links, child, LEAF_START) > own_leaf:
+                note_row(tree, LINKS, child)
                 count = count_subtree(tree, child)
                 for query in range(group * regions.group, (group + 1) * regions.group):
                     hits.cursors[query] += 0 if np.isnan(regions.low[query * metric.dim]) else count
@@ -233,6 +237,7 @@ def common_top(metric: Metric, tree: Tree, around: Region) -> int:
     """Return the lowest node that holds everything that `around` touches."""
     node = tree.root
     while True:
+        note_node(tree, node)
         touching = classify(metric, tree, node, around, False).touching
         child, is_leaf = child_of(tree, node, first_bit(touching | 1 << FANOUT))
         if count_bits(touching) != 1 or is_leaf or child == DAMAGED:

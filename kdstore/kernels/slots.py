@@ -3,9 +3,10 @@
 import numpy as np
 
 from kdstore.kernels.access import child_of, lane_of, leaf_of, leaf_points, slot_id
-from kdstore.kernels.arguments import DAMAGED, FANOUT, LEAF_SIZE, Array, Tree
+from kdstore.kernels.arguments import BY_ID, DAMAGED, FANOUT, IDS, LEAF_SIZE, POINTS, Array, Tree
 from kdstore.kernels.toolchain.compiler import kernel
 from kdstore.kernels.toolchain.memory import at, prefetch, to_int
+from kdstore.kernels.trust import note_row
 
 
 @kernel
@@ -20,9 +21,11 @@ def find_slots(start: int, stop: int, tree: Tree, by_id: Array, count: int, span
         rank, turn = to_int(offset / span * count), 0
         while low <= high:
             rank = min(max(rank, low), high)
+            note_row(tree, BY_ID, rank)
             slot = to_int(by_id[rank])
             if slot >= tree.leaves * LEAF_SIZE:
                 return DAMAGED
+            note_row(tree, IDS, leaf_of(slot))
             miss = ids[position] - slot_id(tree, slot)
             if miss == 0:
                 slots[position] = slot
@@ -63,6 +66,7 @@ def mark_open_children(start: int, stop: int, tree: Tree, dim: int) -> int:
 def copy_points(start: int, stop: int, tree: Tree, dim: int, slots: Array, points: Array) -> int:
     """Write the point in each slot as a row."""
     for row in range(start, stop):
+        note_row(tree, POINTS, leaf_of(slots[row]))
         point = at(leaf_points(tree, dim, leaf_of(slots[row])), lane_of(slots[row]))
         prefetch(leaf_points(tree, dim, leaf_of(slots[min(row + 16, stop - 1)])))
         for axis in range(dim):

@@ -42,6 +42,7 @@ from kdstore.kernels.toolchain.simd import (
     smallest,
     store,
 )
+from kdstore.kernels.trust import note_node
 
 ROUGH_QUERIES = MAX_SQUAD * MAX_DIM
 ROUGH_LEAF = LEAF_SIZE * MAX_DIM
@@ -120,6 +121,7 @@ def sweep(
     if is_rough:
         rough = roughen(metric.dim, tree, batch, squad, rough)
     for node in range(tree.root + 1):
+        note_node(tree, node)
         if link(tree.links, node, FIRST_CHILD) != TWIG:
             continue
         for member in range(squad.size):

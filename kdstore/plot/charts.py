@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from kdstore.common.messages import harmless, listing, show
-from kdstore.errors import InputError
+from kdstore.errors import ArgumentError
 from kdstore.io.model import Chunk, row_namer
 from kdstore.space import Flat, Space, Sphere
 from kdstore.tree.outline import Node
@@ -35,7 +35,7 @@ def _shown(view: View, axes: Any) -> list[int]:
     shown = [_axis_number(view, axis) for axis in given]
     if len(shown) != min(space.dim, 2) or len(set(shown)) < len(shown):
         needed = "two different coordinates" if space.dim > 1 else "the one coordinate"
-        raise InputError(f"axes must be {needed} of {listing(space.axes)}, not {show(axes)}")
+        raise ArgumentError("axes", f"must be {needed} of {listing(space.axes)}, not {show(axes)}")
     return shown
 
 
@@ -45,8 +45,9 @@ def _axis_number(view: View, axis: Any) -> int:
         return int(axis)
     if isinstance(axis, str) and (name := view.resolve(axis)) in names:
         return names.index(name)
-    raise InputError(
-        f"axes must be among the coordinates {listing(names)}, or numbers from 0 to {len(names) - 1}, not {show(axis)}"
+    raise ArgumentError(
+        "axes",
+        f"must be among the coordinates {listing(names)}, or numbers from 0 to {len(names) - 1}, not {show(axis)}",
     )
 
 

@@ -9,13 +9,13 @@ They share these arguments:
 """
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from kdstore.common import options
-from kdstore.errors import IndexStateError, InputError, UnknownKeyError
+from kdstore.errors import IndexStateError, InputError
 from kdstore.query.inspection import scan
 from kdstore.query.nearest import NearestRequest, answer_few
 from kdstore.query.pairs import PairsRequest
@@ -23,8 +23,12 @@ from kdstore.query.ranges import RangeRequest
 from kdstore.results import Matches, Neighbors, Pairs, Records
 from kdstore.view import View
 
+if TYPE_CHECKING:
+    from kdstore.query.predictions import Prediction
+
 Distance = float | str  # on earth and sky, a string may have a unit: "25km"
 Where = str | np.ndarray | None
+Result = TypeVar("Result", bound=Records)
 _PLAIN = (float, int)
 
 
@@ -81,7 +85,8 @@ class Searches:
     ) -> Iterator[Neighbors]:
         """Like `nearest`, in pieces of bounded size, reading the queries as it goes."""
         view = self._view
-        return NearestRequest(view, k, p, max_distance, eps, where, workers).stream(view.read_queries(points, coords))
+        request = NearestRequest(view, k, p, max_distance, eps, where, workers)
+        return _in_pieces(request.stream(view.read_queries(points, coords)))
 
     def self_nearest(
         self,
@@ -107,7 +112,7 @@ class Searches:
         workers: int | None = None,
     ) -> Iterator[Neighbors]:
         """Like `self_nearest`, in pieces of bounded size, in any order."""
-        return NearestRequest(self._view, k, p, max_distance, eps, where, workers).stream_own()
+        return _in_pieces(NearestRequest(self._view, k, p, max_distance, eps, where, workers).stream_own())
 
     def within(
         self,
@@ -140,7 +145,7 @@ class Searches:
         """Like `within`, in pieces of bounded size. A query's hits may span pieces, each sorted by itself."""
         view = self._view
         request = RangeRequest(view, where, workers, sort)
-        return request.stream(request.balls(view.read_queries(points, coords), radius, p, whole=False))
+        return _in_pieces(request.stream(request.balls(view.read_queries(points, coords), radius, p, whole=False)))
 
     def count_within(
         self,
@@ -151,7 +156,7 @@ class Searches:
         coords: Any = None,
         where: Where = None,
         workers: int | None = None,
-    ) -> Any:
+    ) -> np.ndarray:
         """Count the points within `radius` of each query."""
         view = self._view
         request, source = RangeRequest(view, where, workers), view.read_queries(points, coords)
@@ -171,7 +176,7 @@ class Searches:
         """Find the points in one box or many. `inf` leaves a side open, and `sort` orders by id."""
         view = self._view
         request = RangeRequest(view, where, workers, sort)
-        boxes = request.boxes(view.read_queries(low, coords), view.read_queries(high, coords))
+        boxes = request.boxes(view.read_queries(low, coords), high, coords)
         return request.collect(boxes, "iter_in_box or count_in_box")
 
     def iter_in_box(
@@ -187,15 +192,16 @@ class Searches:
         """Like `in_box`, in pieces of bounded size. A box's hits may span pieces, each sorted by itself."""
         view = self._view
         request = RangeRequest(view, where, workers, sort)
-        return request.stream([request.boxes(view.read_queries(low, coords), view.read_queries(high, coords))])
+        boxes = request.boxes(view.read_queries(low, coords), high, coords)
+        return _in_pieces(request.stream([boxes]))
 
     def count_in_box(
         self, low: Any, high: Any, *, coords: Any = None, where: Where = None, workers: int | None = None
-    ) -> Any:
+    ) -> np.ndarray:
         """Count the points in each box."""
         view = self._view
         request, lows = RangeRequest(view, where, workers), view.read_queries(low, coords)
-        counts = request.count([request.boxes(lows, view.read_queries(high, coords))])
+        counts = request.count([request.boxes(lows, high, coords)])
         return counts[0] if lows.single else counts
 
     def pairs(
@@ -244,7 +250,7 @@ class Searches:
         coords: Any = None,
         where: Where = None,
         workers: int | None = None,
-    ) -> Any:
+    ) -> "np.ndarray | Prediction":
         """Predict `column` by a vote of the `k` nearest points. The result is masked where nobody votes.
 
         `weights` is "uniform" or "distance". A tied vote goes to the "smallest" label or to the "nearest".
@@ -272,7 +278,7 @@ class Searches:
         coords: Any = None,
         where: Where = None,
         workers: int | None = None,
-    ) -> Any:
+    ) -> np.ndarray:
         """Predict `column` as the mean over the `k` nearest points. The result is masked where none has a value."""
         from kdstore.query.predictions import regress
 
@@ -285,18 +291,19 @@ class Searches:
 
     def get(self, ids: Any) -> Records:
         """Return the rows with these ids. Raises a `KeyError` if one isn't live."""
-        records = Records(self._view, options.id_array(ids))
-        is_live = np.zeros(records.ids.size, bool)
-        for segment, positions, slots in records._held:
-            is_live[positions] = ~segment.is_deleted(slots)
-        for absent in records.ids.reshape(-1)[~is_live][:1]:
-            reason = "deleted" if 0 <= absent < self._view.state.next_id else "never issued"
-            raise UnknownKeyError(f"id {absent} is not in the index: it was {reason}")
+        view = self._view
+        records = Records(view, options.id_array(ids))
+        view.require_live(records.ids.reshape(-1), records._held)
         return records
 
     def iter_records(self, *, where: Where = None) -> Iterator[Records]:
         """Yield every live row in id order, in pieces of bounded size."""
-        return scan(self._view, where)
+        return _in_pieces(scan(self._view, where))
+
+
+def _in_pieces(results: Iterable[Result]) -> Iterator[Result]:
+    """Cut results that are bounded in hits into pieces that are bounded in bytes, whichever columns are read."""
+    return (piece for result in results for piece in result.pieces())
 
 
 def _view_of(other: Searches | None) -> View | None:

@@ -5,23 +5,25 @@ from typing import Any
 
 import numpy as np
 
+from kdstore.common.pieces import PIECE_BYTES
 from kdstore.filter.selection import Selection
-from kdstore.kernels.arguments import FIRST_CHILD, LEAF_SIZE, TWIG
-from kdstore.results import Records
-from kdstore.store.groups import dead_bytes
-from kdstore.store.manifest import FORMAT_VERSION
-from kdstore.tree.segment import Segment, is_open
+from kdstore.kernels.arguments import FIRST_CHILD, TWIG
+from kdstore.results import LEADING_BYTES, Records
+from kdstore.tree.masks import is_open
+from kdstore.tree.segment import SHORT_TEXT, Segment
 from kdstore.view import Held, View
 
-PIECE_BYTES = 16 << 20
+WORTHWHILE_SHARE, WORTHWHILE_BYTES = 1 / 20, 4096  # of dead space, for `describe` to advise a rebalance
 
 
 def scan(view: View, where: Any) -> Iterator[Records]:
     selection = Selection(view, where, workers=1)
 
+    usual_bytes = sum(8 + min(view.longest(name), SHORT_TEXT) for name in view.columns)
+
     def pieces() -> Iterator[Records]:
         for segment, masks in zip(view.segments, selection.masks(), strict=True):
-            step = max(PIECE_BYTES * segment.stored // segment.group.nbytes, 1)
+            step = max(PIECE_BYTES // (LEADING_BYTES + 8 * view.space.dim + usual_bytes), 1)
             for start in range(0, segment.stored, step):
                 slots = segment.by_id(masks, slice(start, start + step))
                 if len(slots):
@@ -36,7 +38,7 @@ def sample(view: View, count: int) -> Records:
     """Return about `count` live rows, spread evenly over the leaves."""
     ids = [np.empty(0, np.int64)]
     for segment in view.segments:
-        slots = np.arange(0, segment.leaves * LEAF_SIZE, max(view.live // count, 1))
+        slots = np.arange(0, segment.slots, max(view.live // count, 1))
         slots = slots[is_open(segment.live_masks, slots)]
         ids.append(segment.ids_at(slots))
     return Records(view, np.sort(np.concatenate(ids)))
@@ -58,16 +60,16 @@ def bounds(view: View) -> np.ndarray:
 
 def _depth(segment: Segment) -> int:
     """Return the levels of stored nodes above the first leaf. Other leaves differ by one at most."""
-    node, depth = len(segment.arrays["links"]) - 1, 1
-    while segment.arrays["links"][node, FIRST_CHILD] != TWIG:
+    node, depth = segment.root, 1
+    while segment.node(node)[1][FIRST_CHILD] != TWIG:
         node, depth = segment.children(node)[0], depth + 1
     return depth
 
 
 def describe(view: View) -> dict[str, Any]:
-    segments, schema, dead = view.segments, view.schema, dead_bytes(view.snapshot)
-    stored, slots = sum(segment.stored for segment in segments), sum(s.leaves for s in segments) * LEAF_SIZE
-    worth_reclaiming = max(view.snapshot.file_bytes // 20, 4096)
+    segments, schema, dead = view.segments, view.schema, view.dead_bytes
+    stored, slots = sum(segment.stored for segment in segments), sum(segment.slots for segment in segments)
+    worth_reclaiming = max(view.snapshot.file_bytes * WORTHWHILE_SHARE, WORTHWHILE_BYTES)
     return {
         "points": view.live,
         "dim": schema.dim,
@@ -76,6 +78,7 @@ def describe(view: View) -> dict[str, Any]:
         "period": schema.period,
         "dtype": schema.dtype,
         "columns": {name: schema.columns[name] for name in view.columns},
+        "source_column": schema.source_column,
         "next_id": view.state.next_id,
         "segments": len(segments),
         "segment_points": [segment.live for segment in segments],
@@ -86,5 +89,5 @@ def describe(view: View) -> dict[str, Any]:
         "dead_bytes": dead,
         "rebalance_would_help": len(segments) > 1 or stored > view.live or dead > worth_reclaiming,
         "commit": view.state.commit,
-        "format_version": FORMAT_VERSION,
+        "format_version": view.state.version,
     }

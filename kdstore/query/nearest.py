@@ -17,7 +17,11 @@ from kdstore.view import View
 
 PIECE = 1 << 20  # neighbours in one streamed piece
 _FLOAT64 = np.dtype(float)
-MAX_PROBES = 64
+MAX_PROBES = 64  # kinds of prepared search that one commit keeps
+MAX_PROBE_K = 256  # past this, preparing a search is a small part of it
+HIT_BYTES = 16  # an id and a distance
+POOL_BYTES = 80  # for each of one query's neighbours, as they are gathered and sorted
+WIDENING = 8  # each try of a filtered search fetches this many times more neighbours
 
 
 class NearestRequest:
@@ -27,7 +31,7 @@ class NearestRequest:
         self._limits = (view.space.distance("max_distance", max_distance), min(options.number("eps", eps, 0), 1e100))
         self._wanted = nearest.wanted_for(view.space.dim, self._k, *self._limits)
         self._selection = Selection(view, where, self._workers)
-        require_room(80 * self._k, f"{self._k:,} neighbours", "a smaller k, or iter_within")
+        require_room(POOL_BYTES * self._k, f"{self._k:,} neighbours", "a smaller k, or iter_within")
 
     def probe(self) -> nearest.Probe:
         self._view.scope.expect(1, 0)
@@ -40,7 +44,7 @@ class NearestRequest:
 
     def answer(self, source: Source) -> Neighbors:
         queries, tiny = self._view.space.place_all(source, self._workers)
-        require_room(16 * len(queries) * self._k, f"{len(queries) * self._k:,} neighbours", "iter_nearest")
+        require_room(HIT_BYTES * len(queries) * self._k, f"{len(queries) * self._k:,} neighbours", "iter_nearest")
         distances, ids = self._search(queries, tiny)
         return self._result(distances[0], ids[0]) if source.single else self._result(distances, ids)
 
@@ -54,7 +58,7 @@ class NearestRequest:
                 done += len(ids)
 
     def _search(self, queries: np.ndarray, tiny: bool) -> tuple[np.ndarray, np.ndarray]:
-        view, wider = self._view, 8 * self._k
+        view, wider = self._view, WIDENING * self._k
         metric = view.space.metric(self._p, tiny or view.scope.tiny)
         # A small batch tests just the rows that it meets, and widens until each query has k that pass.
         while len(queries) and self._selection.is_cheaper_afterwards(len(queries) * wider):
@@ -64,13 +68,13 @@ class NearestRequest:
             if is_settled.sum(axis=1).min() >= self._k:
                 best = np.argsort(~is_settled, axis=1, kind="stable")[:, : self._k]
                 return np.take_along_axis(distances, best, 1), np.take_along_axis(ids, best, 1)
-            wider *= 8
+            wider *= WIDENING
         scope = self._selection.scope(len(queries) * math.isqrt(self._k))
         return nearest.search(scope, metric, self._wanted, queries, self._workers)
 
     def answer_own(self) -> Neighbors:
         view, scope = self._view, self._selection.scope()
-        require_room(16 * view.live * (self._k + 2), f"{view.live * self._k:,} neighbours", "iter_self_nearest")
+        require_room(HIT_BYTES * view.live * (self._k + 2), f"{view.live * self._k:,} neighbours", "iter_self_nearest")
         results, metric = nearest.blank_results(scope, view.live, self._k), view.space.metric(self._p, scope.tiny)
         query_ids, done = np.empty(view.live, np.int64), 0
         for segment in view.segments:
@@ -81,7 +85,7 @@ class NearestRequest:
             query_ids[done : done + len(slots)] = (
                 np.arange(ids.start, ids.stop) if len(ids) == len(slots) else segment.ids_at(slots)
             )
-            rows = np.full(segment.arrays["ids"].size, -1)
+            rows = np.full(segment.slots, -1)
             rows[slots] = np.arange(done, done + len(slots))
             done += len(slots)
             for slab in nearest.own_slabs(segment, 1):
@@ -114,7 +118,7 @@ def answer_few(view: View, points: Any, k: int, p: float, max_distance: Any) -> 
     try:
         idle = view.probes[k, p, max_distance]
     except KeyError:
-        if k > 256:
+        if k > MAX_PROBE_K:
             return None
         if len(view.probes) >= MAX_PROBES:
             view.probes.clear()

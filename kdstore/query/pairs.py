@@ -17,6 +17,8 @@ from kdstore.tree.search.ranges import Found, RangeSearch, leaf_regions, offsets
 from kdstore.view import View
 
 SLAB_BYTES = 8 << 20
+PAIR_BYTES = 24
+SORTED_PAIR_BYTES = 2 * PAIR_BYTES + 8  # a copy, and the order
 
 
 class PairsRequest:
@@ -54,14 +56,16 @@ class PairsRequest:
 
     def _pairs(self, left: np.ndarray, right: np.ndarray, distances: Any) -> Pairs:
         order = np.lexsort((right, left)) if self._sort else slice(None)
-        return Pairs(left[order], right[order], distances[order], self._shape)
+        return Pairs(left[order], right[order], distances[order], self._shape, self._is_own)
 
     def collect(self) -> Pairs:
         all_offsets, total = [], 0
         for _, search in self._searches():
             all_offsets.append(offsets_of(search.count()) + total)
             total = int(all_offsets[-1][-1])
-            require_room(total * (56 if self._sort else 24), f"{total:,} or more pairs", "iter_pairs")
+            require_room(
+                total * (SORTED_PAIR_BYTES if self._sort else PAIR_BYTES), f"{total:,} or more pairs", "iter_pairs"
+            )
         left, right, distances = empty_arrays((total,), np.int64, np.int64, np.float64)
         for offsets, (ids, search) in zip(all_offsets, self._searches(), strict=True):
             search.fill(found := Found(offsets, right, distances))

@@ -1,7 +1,7 @@
 """Votes and means over a stored column, for pieces of neighbours as they are found."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from kdstore.common import options
 from kdstore.common.arrow import from_numpy, null_mask, raw_values, to_numpy
 from kdstore.common.messages import show
+from kdstore.common.pieces import PIECE_BYTES
 from kdstore.errors import InputError
 from kdstore.filter.expressions import Column, without_nan
 from kdstore.query import voting
@@ -19,7 +20,7 @@ from kdstore.view import View
 
 
 class Prediction(NamedTuple):
-    labels: Any
+    labels: np.ndarray
     classes: np.ndarray  # every label of the live points, ascending
     probabilities: np.ndarray  # a column for each class; a row with no votes is masked
 
@@ -31,19 +32,19 @@ def _distinct(labels: pa.Array) -> pa.Array:
 
 def _all_classes(view: View, name: str) -> pa.Array:
     if ("classes", name) not in view.cache:
-        parts = [view.values(segment, name, slots).unique() for segment, slots in view.live_slabs(64 << 20)]
+        parts = [view.values(segment, name, slots).unique() for segment, slots in view.live_slabs(PIECE_BYTES, [name])]
         view.cache["classes", name] = _distinct(pa.concat_arrays([pa.nulls(0, view.type_of(name)), *parts]))
     return view.cache["classes", name]
 
 
 def classify(
     view: View, pieces: Iterable[Neighbors], single: bool, column: str, weights: str, ties: str, probabilities: bool
-) -> Any:
+) -> np.ndarray | Prediction:
     name = view.resolve(column)
     weights, ties = options.choice("weights", weights, voting.WEIGHTS), options.choice("ties", ties, voting.TIES)
     every_class = _all_classes(view, name) if probabilities else None
     elected, shares = [pa.nulls(0, view.type_of(name))], [np.empty((0, len(every_class or ())))]
-    for near in pieces:
+    for near in (piece for whole in pieces for piece in whole.pieces([name])):
         labels = near.arrow_column(name)
         classes = _distinct(labels) if every_class is None else every_class
         numbers = pc.index_in(labels, value_set=classes)
@@ -66,7 +67,7 @@ def classify(
     return Prediction(winning[0] if single else winning, to_numpy(every_class), table[0] if single else table)
 
 
-def regress(view: View, pieces: Iterable[Neighbors], single: bool, column: str, weights: str) -> Any:
+def regress(view: View, pieces: Iterable[Neighbors], single: bool, column: str, weights: str) -> np.ndarray:
     name, weights = view.resolve(column), options.choice("weights", weights, voting.WEIGHTS)
     if Column(name, view.type_of(name)).kind != "number":
         kind = view.schema.columns[name]

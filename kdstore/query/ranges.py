@@ -1,11 +1,12 @@
 """Radius and box requests: checked once, then counted, collected or streamed."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kdstore.common import options
+from kdstore.common.labels import aligned, is_pandas
 from kdstore.errors import InputError
 from kdstore.filter.selection import Selection
 from kdstore.io import Chunk, Source
@@ -18,6 +19,8 @@ from kdstore.tree.search.ranges import Found, RangeSearch, regions_of
 from kdstore.view import View
 
 WAVE = 1 << 18  # queries streamed at a time
+SORTING_BYTES = 32  # that a thread needs for each hit of the query that it sorts
+REFINED_HIT_BYTES = 96  # with its place, its coordinates or columns, and the copy that passes
 Refinement = Callable[[int, Found], np.ndarray]  # given the first query's number, which of some hits stay
 
 
@@ -36,7 +39,8 @@ class RangeRequest:
 
     def balls(self, source: Source, radius: Any, p: Any, whole: bool) -> Iterator[Areas]:
         """Check the arguments now, and return the balls: all together if `whole`, or else as they are read."""
-        space, radii, exponent = self._view.space, self._view.space.radii(radius), self._view.space.exponent(p)
+        space = self._view.space
+        radii, exponent = space.radii(aligned(radius, source.labels, "radius", "the queries")), space.exponent(p)
 
         def check_count(queries: int | None) -> None:
             if radii.ndim and queries not in (None, len(radii)):
@@ -62,7 +66,12 @@ class RangeRequest:
         check_count(source.rows)
         return areas()
 
-    def boxes(self, low: Source, high: Source) -> Areas:
+    def boxes(self, low: Source, high: Any, coords: Any) -> Areas:
+        if isinstance(high, Mapping):
+            high = {name: aligned(side, low.labels, "high", "the low corners") for name, side in high.items()}
+        elif is_pandas(high, "DataFrame"):
+            high = aligned(high, low.labels, "high", "the low corners")
+        high = self._view.read_queries(high, coords)
         corners = [Chunk(np.concatenate([chunk.points for chunk in side]), None, row_namer()) for side in (low, high)]
         lows, highs, exact = self._view.space.boxes(*corners)
         return Areas(self._view.space.metric(None), regions_of(lows, highs), exact)
@@ -106,8 +115,8 @@ class RangeRequest:
         search, refinements = self._plan(areas)
         counts = search.count()
         hits = int(counts.sum())
-        sorting = 32 * int(counts.max(initial=0)) * min(self._workers, len(counts)) if self._sort else 0
-        each = 96 if refinements else 16 if len(areas.regions.radii) else 8
+        sorting = SORTING_BYTES * int(counts.max(initial=0)) * min(self._workers, len(counts)) if self._sort else 0
+        each = REFINED_HIT_BYTES if refinements else 8 * (1 + bool(len(areas.regions.radii)))  # an id, and a distance
         require_room(each * hits + sorting, f"{hits:,} hits", streaming_form)
         return Matches(self._view, *self._finish(0, search.collect(counts), refinements))._read_with(self._workers)
 

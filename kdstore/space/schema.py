@@ -6,7 +6,7 @@ import numpy as np
 
 from kdstore.common import options
 from kdstore.common.messages import show
-from kdstore.errors import InputError
+from kdstore.errors import ArgumentError, InputError
 from kdstore.io import Layout
 from kdstore.kernels.arguments import LARGEST_COORDINATE
 from kdstore.store.manifest import Schema
@@ -25,7 +25,9 @@ def new_schema(layout: Layout, period: Any, dtype: Any) -> Schema:
     if period is not None:
         given = list(period) if isinstance(period, list | tuple) or np.ndim(period) else [period] * layout.dim
         if len(given) != layout.dim:
-            raise InputError(f"period must be one length, or one for each of {layout.dim} axes, not {show(period)}")
+            raise ArgumentError(
+                "period", f"must be one length, or one for each of {layout.dim} axes, not {show(period)}"
+            )
         checked = [options.number("period", length, 1e-100) for length in given]
         lengths = [length if length <= 4 * LARGEST_COORDINATE else None for length in checked]
     names = None if layout.names is None else list(layout.names)

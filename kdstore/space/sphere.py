@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from kdstore.common.messages import show
-from kdstore.errors import InputError
+from kdstore.errors import ArgumentError, InputError
 from kdstore.io import Chunk
 from kdstore.io.layout import AXES
 from kdstore.kernels import calls
@@ -83,7 +83,9 @@ class Sphere(Space):
 
     def exponent(self, p: Any) -> float:
         if (p := super().exponent(p)) != 2:
-            raise InputError(f"p must be 2, not {p:g}, since distances in the {self.name} space are great circles")
+            raise ArgumentError(
+                "p", f"must be 2, not {p:g}, since distances in the {self.name} space are great circles"
+            )
         return p
 
     def metric(self, p: float | None, tiny: bool = False) -> Metric:

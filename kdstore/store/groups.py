@@ -1,148 +1,114 @@
-"""Groups of arrays, as stored and as about to be written, and their checksums."""
+"""Immutable groups of arrays, and the snapshot that one commit's groups make."""
 
-import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from kdstore.errors import CorruptIndexError
-from kdstore.store.manifest import Entry, State
+from kdstore.store import gate
+from kdstore.store.drafts import CHECKSUMS, Draft, Put, as_bytes
+from kdstore.store.manifest import BLOCK, FORMAT_1_BLOCK, Entry, State
 from kdstore.system.mapping import NORMAL, RANDOM, FileMap
 
-CHECKSUMS = "checksums"
-BLOCK = 256 << 10  # bytes under one checksum
+CACHE_LINE = 64  # bytes. Every array starts on one
 COPY_PIECE = 8 << 20
+FILE_METADATA, GROUP_METADATA, ARRAY_METADATA = 2048, 2560, 512  # the most bytes that HDF5 and the manifest take
+PADDING_RATIO = 50  # starting large arrays on a page adds less than one part in this many
 WORTH_READING_AHEAD = 256 << 10  # bytes. In a smaller group, the system would mostly read its neighbours
 
 
-class Shape(NamedTuple):
-    dtype: str
-    shape: tuple[int, ...]
-
-    @property
-    def nbytes(self) -> int:
-        return np.dtype(self.dtype).itemsize * math.prod(self.shape)
-
-
-class Draft(NamedTuple):
-    """A group to be written. Its sizes are known, but its contents are made as they are consumed."""
-
-    name: str
-    facts: dict[str, Any]
-    shapes: dict[str, Shape]
-    pieces: Iterable[tuple[str, np.ndarray]]  # each continues the array that it names
-
-    def shapes_with_checksums(self) -> dict[str, Shape]:
-        blocks = sum(-(-shape.nbytes // BLOCK) for shape in self.shapes.values())
-        return {**self.shapes, CHECKSUMS: Shape("<u8", (blocks,))}
-
-    def placed_bytes(self) -> Iterator[tuple[str, int, np.ndarray]]:
-        """Yield (array, offset in it, bytes) for the whole group, checksums included."""
-        sums = {name: _BlockSums() for name in self.shapes}
-        for name, piece in self.pieces:
-            data, offset = _as_bytes(piece), sums[name].size
-            assert piece.dtype == self.shapes[name].dtype and offset + len(data) <= self.shapes[name].nbytes
-            if len(data):
-                sums[name].update(data)
-                yield name, offset, data
-        assert all(sums[name].size == shape.nbytes for name, shape in self.shapes.items())
-        table = [digest for array in sums.values() for digest in array.finish()]
-        yield CHECKSUMS, 0, _as_bytes(np.array(table, "<u8"))
-
-
-class _BlockSums:
-    def __init__(self) -> None:
-        self.size = 0
-        self._digests: list[int] = []
-        self._block = xxhash.xxh3_64()
-
-    def update(self, data: np.ndarray) -> None:
-        while len(data):
-            room = BLOCK - self.size % BLOCK
-            head, data = data[:room], data[room:]
-            self._block.update(head.data)
-            self.size += len(head)
-            if self.size % BLOCK == 0:
-                self._digests.append(self._block.intdigest())
-                self._block.reset()
-
-    def finish(self) -> list[int]:
-        return self._digests + [self._block.intdigest()] * (self.size % BLOCK > 0)
-
-
-def _as_bytes(array: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-
-
-@dataclass(eq=False)
 class Group:
-    """Immutable arrays: views of a mapped file, or in memory."""
+    """Views of a mapped file, or arrays in memory. `arrays` are unchecked: read them through `gate`."""
 
-    name: str
-    entry: Entry
-    arrays: dict[str, np.ndarray]
-    path: str = "the index"
-    mapping: FileMap | None = field(default=None, repr=False)
+    def __init__(
+        self, name: str, entry: Entry, arrays: dict[str, np.ndarray], path: str, mapping: FileMap | None = None
+    ) -> None:
+        self.name, self.entry, self.facts, self.arrays, self.path = name, entry, entry.facts, arrays, path
+        self._mapping, self._is_bulk = mapping, False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "mapping": None}
+        return {"name": self.name, "entry": self.entry, "arrays": self.arrays, "path": self.path}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Group.__init__(self, state["name"], state["entry"], state["arrays"], state["path"])
 
     @classmethod
     def in_memory(cls, draft: Draft) -> "Group":
         shapes = draft.shapes_with_checksums()
         data = {name: _aligned_bytes(shape.nbytes) for name, shape in shapes.items()}
-        for name, offset, piece in draft.placed_bytes():
-            data[name][offset : offset + len(piece)] = piece
-        arrays = {name: data[name].view(dtype).reshape(shape) for name, (dtype, shape) in shapes.items()}
-        return cls(draft.name, Entry(draft.facts, {name: [*shapes[name], 0] for name in shapes}), arrays)
 
-    @property
+        def sink(name: str, offset: int, piece: np.ndarray) -> None:
+            data[name][offset : offset + len(piece)] = piece
+
+        draft.write(sink)
+        arrays = {name: data[name].view(shape.dtype).reshape(shape.shape) for name, shape in shapes.items()}
+        entry = Entry(draft.facts, {name: shape.place(0) for name, shape in shapes.items()})
+        group = cls(draft.name, entry, arrays, "the index")
+        group.gate.trust_all()
+        return group
+
+    @classmethod
+    def mapped(cls, descriptor: int, file_bytes: int, name: str, entry: Entry, path: str) -> "Group":
+        """Give a group a map of its own, so that reading ahead in one doesn't make the system do so in the others."""
+        shapes = {array: entry.shape(array) for array in entry.arrays}
+        spans = [(entry.offset(array), size) for array, shape in shapes.items() if (size := shape.nbytes)]
+        start, stop = min(spans, default=(0, 0))[0], max(map(sum, spans), default=0)
+        if stop > file_bytes or any(shape.dtype[1] not in "uif" for shape in shapes.values()):
+            raise CorruptIndexError(f"{path} is damaged: /{name} reaches past the end of the file, or isn't numbers")
+        mapping = FileMap(descriptor, start, stop)
+        mapping.advise(RANDOM)
+        arrays = {array: mapping.view(entry.offset(array), shape.shape, shape.dtype) for array, shape in shapes.items()}
+        return cls(name, entry, arrays, path, mapping)
+
+    @functools.cached_property
+    def gate(self) -> gate.Gate:
+        return gate.Gate(self.entry, self.arrays, self._place)
+
+    @functools.cached_property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.arrays.values())
 
+    @property
+    def _place(self) -> str:
+        return f"{self.path} is damaged in /{self.name}"
+
     def damaged(self, what: str) -> CorruptIndexError:
-        return CorruptIndexError(f"{self.path} is damaged in /{self.name}: {what}; restore it or build it again")
+        return gate.damaged(self._place, what)
 
     def expect(self, bulk: bool) -> None:
         """Tell the system whether reads will cover much of the group, or a few scattered pages."""
-        if self.mapping is not None and self.mapping.size > WORTH_READING_AHEAD:
-            self.mapping.advise(NORMAL if bulk else RANDOM)
+        if bulk != self._is_bulk and self._mapping is not None and self._mapping.size > WORTH_READING_AHEAD:
+            self._is_bulk = bulk
+            self._mapping.advise(NORMAL if bulk else RANDOM)
 
-    def check(self) -> None:
-        """Compare every block with its checksum. Do this before copying a group, or damage gets signed."""
+    def check(self, without: Collection[str] = ()) -> None:
+        """Compare the arrays with their checksums afresh. A disk can spoil a block long after it was trusted."""
         self.expect(bulk=True)
-        expected = enumerate(self.arrays[CHECKSUMS].tolist())
-        for name, data in self._contents():
-            for start in range(0, len(data), BLOCK):
-                block, (number, digest) = data[start : start + BLOCK], next(expected)
-                if xxhash.xxh3_64_intdigest(block.data) != digest:
-                    first = self.entry.arrays[name][2] + start
-                    raise self.damaged(
-                        f"'{name}', at bytes {first} to {first + len(block)} of the file, "
-                        f"doesn't match entry {number} of '{CHECKSUMS}'"
-                    )
+        for name in self._contents(without):
+            self.gate.check(name)
 
-    def copy(self) -> Draft:
-        self.check()
-        shapes = {name: Shape(*self.entry.arrays[name][:2]) for name, _ in self._contents()}
-        pieces = (
-            (name, data[start : start + COPY_PIECE].view(shapes[name].dtype))
-            for name, data in self._contents()
-            for start in range(0, len(data), COPY_PIECE)
-        )
-        return Draft(self.name, self.entry.facts, shapes, pieces)
+    def copy(self, without: Collection[str] = ()) -> Draft:
+        self.check(without)  # or damage would get checksums of its own
+        shapes = {name: self.entry.shape(name) for name in self._contents(without)}
 
-    def _contents(self) -> Iterator[tuple[str, np.ndarray]]:
-        return ((name, _as_bytes(array)) for name, array in self.arrays.items() if name != CHECKSUMS)
+        def fill(put: Put) -> None:
+            for name, shape in shapes.items():
+                data = as_bytes(self.arrays[name])
+                for start in range(0, len(data), COPY_PIECE):
+                    put(name, data[start : start + COPY_PIECE].view(shape.dtype))
+
+        renewed = {name: shape._replace(block=BLOCK) for name, shape in shapes.items() if shape.block == FORMAT_1_BLOCK}
+        return Draft(self.name, self.facts, shapes | renewed, fill)
+
+    def _contents(self, without: Collection[str]) -> list[str]:
+        return [name for name in self.arrays if name != CHECKSUMS and name not in without]
 
 
 def _aligned_bytes(size: int) -> np.ndarray:
-    """Return memory that starts on a cache line, as arrays in the file do."""
-    room = np.empty(size + 64, np.uint8)
-    return room[-room.ctypes.data % 64 :][:size]
+    room = np.empty(size + CACHE_LINE, np.uint8)
+    return room[-room.ctypes.data % CACHE_LINE :][:size]
 
 
 class Snapshot(NamedTuple):
@@ -152,9 +118,11 @@ class Snapshot(NamedTuple):
     inode: tuple[int, int] | None = None
     superblock: bytes | None = None  # None if other HDF5 software wrote to the file last
 
-
-def dead_bytes(snapshot: Snapshot) -> int:
-    """Return the bytes that no longer belong to any group, less an allowance for HDF5's own metadata."""
-    groups = snapshot.groups.values()
-    metadata = 2048 + len(ascii(snapshot.state.schema)) * 2 + sum(2560 + 512 * len(group.arrays) for group in groups)
-    return max(snapshot.file_bytes - sum(group.nbytes for group in groups) - metadata, 0)
+    @property
+    def taken_bytes(self) -> int:
+        """The bytes of the groups and of what earlier commits left, but not of this commit's metadata or padding."""
+        groups = self.groups.values()
+        arrays = sum(group.nbytes for group in groups)
+        metadata = FILE_METADATA + 2 * len(ascii(self.state.schema)) + arrays // PADDING_RATIO
+        metadata += sum(GROUP_METADATA + ARRAY_METADATA * len(group.arrays) for group in groups)
+        return max(self.file_bytes - metadata, arrays)

@@ -19,13 +19,16 @@ from h5py import h5a, h5d, h5g, h5o, h5p, h5s, h5t
 
 from kdstore.errors import CorruptIndexError, FormatError, KDStoreError, StorageError
 from kdstore.store import manifest, superblock
-from kdstore.store.groups import Draft, Shape, Snapshot
-from kdstore.store.manifest import MANIFEST, Entry, State
+from kdstore.store.drafts import Draft
+from kdstore.store.groups import CACHE_LINE, Snapshot
+from kdstore.store.manifest import MANIFEST, Entry, Shape, State
 from kdstore.store.superblock import Superblock, Trailer
 from kdstore.system import signals
 
-# Format 1.8 has the 48-byte superblock and checksummed metadata. Arrays start on a cache line.
-_WRITING = {"libver": ("v108", "v108"), "alignment_threshold": 1, "alignment_interval": 64}
+# Format 1.8 has the 48-byte superblock and checksummed metadata.
+_WRITING = {"libver": ("v108", "v108"), "alignment_threshold": 1}
+PAGE = 4096
+PAGED_ARRAY_BYTES = 512 << 10  # from this mean size up, starting each array on a page wastes under a hundredth
 _CHECKSUM = "checksum"
 _LIBRARY_ERRORS = (OSError, KeyError, ValueError, RuntimeError, TypeError, OverflowError, AttributeError)
 
@@ -79,8 +82,8 @@ class Overlay:
 
 
 @contextlib.contextmanager
-def _opened(overlay: Overlay, mode: str, path: str) -> Iterator[h5py.File]:
-    options = {} if mode == "r" else _WRITING
+def _opened(overlay: Overlay, mode: str, path: str, alignment: int = CACHE_LINE) -> Iterator[h5py.File]:
+    options = {} if mode == "r" else _WRITING | {"alignment_interval": alignment}
     try:
         with _blamed("/", path), h5py.File(overlay, mode, **options) as file:
             yield file
@@ -199,7 +202,7 @@ def _build_root(file: h5py.File, state: State, kept: dict[str, Entry], drafts: l
     for draft in drafts:
         group = _new_group(root, draft.name)
         arrays = {
-            name: [shape.dtype, list(shape.shape), _reserve(group, name, shape).get_offset() or 0]
+            name: shape.place(_reserve(group, name, shape).get_offset() or 0)
             for name, shape in draft.shapes_with_checksums().items()
         }
         entries[draft.name] = Entry(draft.facts, arrays)
@@ -219,7 +222,9 @@ def stage(
     base = os.fstat(descriptor).st_size
     previous = Superblock.unpack(old.superblock or b"") if old else None
     overlay = Overlay(descriptor, base, [(0, Superblock(base, previous.root).pack())] if previous else [])
-    with _opened(overlay, "r+" if old else "w", path) as file:
+    # A block that starts on a page takes one page less to read.
+    is_large = sum(draft.nbytes for draft in drafts) > PAGED_ARRAY_BYTES * sum(len(draft.shapes) for draft in drafts)
+    with _opened(overlay, "r+" if old else "w", path, PAGE if is_large else CACHE_LINE) as file:
         if old:
             _refuse_additions(file, old, old.groups.keys() - keep, path)
         kept = {name: old.groups[name].entry for name in keep} if old else {}
@@ -240,7 +245,7 @@ def _rehearse(overlay: Overlay, staged: Staged, drafts: list[Draft], base: int, 
     with _opened(overlay, "r", path) as file:
         is_whole = {name.decode() for name in h5g.open(file.id, b"/")} == {MANIFEST, *staged.entries}
         for draft in drafts:
-            for array, (_, shape, offset) in staged.entries[draft.name].arrays.items():
+            for array, (_, shape, offset, _) in staged.entries[draft.name].arrays.items():
                 found = h5d.open(file.id, f"{draft.name}/{array}".encode()).get_offset()
                 is_whole &= 0 in shape or (found == offset and offset >= base)
         h5d.open(file.id, MANIFEST.encode())

@@ -6,11 +6,8 @@ import xxhash
 
 from kdstore.errors import CorruptIndexError, FormatError
 from kdstore.store import manifest, superblock
-from kdstore.store.groups import Group, Shape, Snapshot
-from kdstore.store.manifest import Entry
+from kdstore.store.groups import Group, Snapshot
 from kdstore.store.superblock import Superblock, Trailer
-from kdstore.system import mapping
-from kdstore.system.mapping import FileMap
 
 READS = 3  # of a superblock: a read can overlap a writer's flip, and see half of it
 
@@ -77,18 +74,5 @@ def read_snapshot(descriptor: int, path: str, known: Snapshot | None = None) -> 
     groups = {}
     for name, entry in entries.items():
         is_known = name in mapped and mapped[name].entry == entry
-        groups[name] = mapped[name] if is_known else _mapped(descriptor, status.st_size, name, entry, path)
+        groups[name] = mapped[name] if is_known else Group.mapped(descriptor, status.st_size, name, entry, path)
     return Snapshot(state, groups, status.st_size, inode, trailer.superblock if trailer else None)
-
-
-def _mapped(descriptor: int, file_bytes: int, name: str, entry: Entry, path: str) -> Group:
-    """Give a group a map of its own, so that reading ahead in one doesn't make the system do so in the others."""
-    shapes = {array: Shape(place[0], tuple(place[1])) for array, place in entry.arrays.items()}
-    spans = [(place[2], place[2] + size) for array, place in entry.arrays.items() if (size := shapes[array].nbytes)]
-    start, stop = min(spans, default=(0, 0))[0], max((stop for _, stop in spans), default=0)
-    if stop > file_bytes or any(shape.dtype[1] not in "uif" for shape in shapes.values()):
-        raise CorruptIndexError(f"{path} is damaged: /{name} reaches past the end of the file, or isn't numbers")
-    file_map = FileMap(descriptor, start, stop)
-    file_map.advise(mapping.RANDOM)
-    arrays = {array: file_map.view(entry.arrays[array][2], shape, dtype) for array, (dtype, shape) in shapes.items()}
-    return Group(name, entry, arrays, path, file_map)

@@ -5,10 +5,13 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from kdstore.errors import CorruptIndexError, MissingFileError, StaleIndexError, StorageError
 from kdstore.store import superblock
-from kdstore.store.groups import Draft, Group, Snapshot
-from kdstore.store.manifest import State
+from kdstore.store.drafts import Draft
+from kdstore.store.groups import Group, Snapshot
+from kdstore.store.manifest import Entry, State
 from kdstore.store.snapshot import damaged_end, inode_of, read_snapshot
 from kdstore.system import disk
 from kdstore.system.access import PRIVATE, Access, access_of
@@ -49,8 +52,7 @@ class MemoryStore:
         return self.commit(old, state, [], drafts)
 
     def check(self, snapshot: Snapshot) -> None:
-        for group in snapshot.groups.values():
-            group.check()
+        """Do nothing: no metadata leads to arrays in memory."""
 
 
 class FileStore:
@@ -161,7 +163,7 @@ class FileStore:
             staged = hdf5.stage(file.descriptor, self.path, None, state, [], drafts)
             _fill(file.descriptor, staged, drafts)
             disk.write(file.descriptor, staged.superblock, 0)
-            snapshot = read_snapshot(file.descriptor, self.path)
+            snapshot = _read_back(file.descriptor, self.path, None, drafts)
             file.seal()
             yield file, snapshot
         self._durable = snapshot.state
@@ -189,7 +191,7 @@ class FileStore:
             try:
                 disk.write(descriptor, staged.superblock, 0)
                 disk.sync(descriptor)
-                snapshot = read_snapshot(descriptor, self.path, old)
+                snapshot = _read_back(descriptor, self.path, old, drafts)
             except BaseException:  # the caller will hear that it failed, so it must not stand
                 with contextlib.suppress(OSError):
                     _mend(descriptor, old)
@@ -199,11 +201,9 @@ class FileStore:
         return snapshot
 
     def check(self, snapshot: Snapshot) -> None:
-        """Check the snapshot's arrays and, while the path still names its file, all that leads to them."""
+        """Check all that leads to the snapshot's arrays, if the path still names its file."""
         from kdstore.store import hdf5
 
-        for group in snapshot.groups.values():
-            group.check()
         with contextlib.suppress(MissingFileError), self._opened(os.O_RDONLY) as descriptor:
             if inode_of(os.fstat(descriptor)) != snapshot.inode:
                 return
@@ -225,19 +225,36 @@ def _mend(descriptor: int, snapshot: Snapshot) -> None:
 def _fill(descriptor: int, staged: "Staged", drafts: list[Draft]) -> None:
     """Write all of a commit but its superblock."""
     for draft in drafts:
-        places = {name: place[2] for name, place in staged.entries[draft.name].arrays.items()}
-        queued, is_huge = dict(places), sum(shape.nbytes for shape in draft.shapes.values()) > HUGE
-        for name, offset, data in draft.placed_bytes():
-            disk.write(descriptor, data, places[name] + offset)
-            whole = (places[name] + offset + len(data)) // WRITEBACK_STEP * WRITEBACK_STEP
-            if whole > queued[name]:
-                # Asking again for bytes that have since reached the disk drops them from the cache.
-                if is_huge and queued[name] - DROP_LAG >= places[name]:
-                    disk.start_writeback(descriptor, queued[name] - DROP_LAG, whole - queued[name] + 2 * WRITEBACK_STEP)
-                disk.start_writeback(descriptor, queued[name], whole - queued[name])
-                queued[name] = whole
+        draft.write(_FileSink(descriptor, staged.entries[draft.name], draft.nbytes > HUGE))
     for offset, metadata in staged.writes:
         disk.write(descriptor, metadata, offset)
+
+
+class _FileSink:
+    """Writes a group's arrays at their places, and has the disk begin on them at once."""
+
+    def __init__(self, descriptor: int, entry: Entry, is_huge: bool) -> None:
+        self._descriptor, self._entry, self._is_huge = descriptor, entry, is_huge
+        self._queued = {name: entry.offset(name) for name in entry.arrays}
+
+    def __call__(self, name: str, offset: int, data: np.ndarray) -> None:
+        start, queued = self._entry.offset(name), self._queued[name]
+        disk.write(self._descriptor, data, start + offset)
+        whole = (start + offset + len(data)) // WRITEBACK_STEP * WRITEBACK_STEP
+        if whole > queued:
+            # Asking again for bytes that have since reached the disk drops them from the cache.
+            if self._is_huge and queued - DROP_LAG >= start:
+                disk.start_writeback(self._descriptor, queued - DROP_LAG, whole - queued + 2 * WRITEBACK_STEP)
+            disk.start_writeback(self._descriptor, queued, whole - queued)
+            self._queued[name] = whole
+
+
+def _read_back(descriptor: int, path: str, old: Snapshot | None, drafts: list[Draft]) -> Snapshot:
+    """Map the commit that was just written. Its new groups have come straight from memory, and need no check."""
+    snapshot = read_snapshot(descriptor, path, old)
+    for draft in drafts:
+        snapshot.groups[draft.name].gate.trust_all()
+    return snapshot
 
 
 Store = MemoryStore | FileStore

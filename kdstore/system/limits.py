@@ -7,6 +7,8 @@ from kdstore.errors import ResultTooLargeError
 from kdstore.system import cgroups
 
 _IMPORTED_IN = os.getpid()
+_WORTH_ASKING = 64 << 20  # bytes. For less, finding out what is free would be much of the work
+_USABLE_SHARE = 0.9  # of the free memory, which is only an estimate
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags that Linux keeps for a process
 
 
@@ -31,9 +33,9 @@ def is_forked() -> bool:
 
 def require_room(nbytes: float, what: str, instead: str) -> None:
     """Refuse a result before memory runs out for it."""
-    if nbytes > 64 << 20 and nbytes > 0.9 * (free := _free_memory()):
+    if nbytes > _WORTH_ASKING and nbytes > _USABLE_SHARE * (free := _free_memory()):
         raise ResultTooLargeError(
-            f"{what} need {nbytes / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB of memory is free; use {instead}"
+            f"{what} need {nbytes / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB of memory is free", instead
         )
 
 

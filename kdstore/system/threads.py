@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -93,7 +93,7 @@ def _is_alone(workers: int) -> bool:
     return workers == 1 or not threading.main_thread().is_alive()  # no pool can start while Python exits
 
 
-def in_order(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
+def in_order(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Generator[Result, None, None]:
     """Like `map`, on threads, working at most `workers + 1` items ahead of the consumer."""
     items = iter(items)
     head = list(itertools.islice(items, 2))

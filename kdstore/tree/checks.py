@@ -3,17 +3,20 @@
 import numpy as np
 
 from kdstore.kernels.arguments import COUNT, FANOUT, FIRST_CHILD, LEAF_SIZE, LEAF_START, LEAF_STOP, NO_ID, TWIG
-from kdstore.tree.segment import Segment, count_open, is_open, unpack_masks
+from kdstore.tree.masks import count_open, is_open, unpack_masks
+from kdstore.tree.segment import Segment
 
 BLOCK = 1 << 20  # values
 
 
 def check_segment(segment: Segment) -> None:
+    """Its checksums must have been checked, since this reads the arrays directly."""
+
     def require(condition: object, failure: str) -> None:
         if not condition:
             raise segment.group.damaged(failure)
 
-    arrays = segment.arrays
+    arrays = segment.group.arrays
     links, used = arrays["links"], Segment(segment.group, []).live_masks
     require(count_open(used) == segment.stored, "'unused' doesn't list the unused slots")
     require(count_open(segment.live_masks) == segment.live, "a slot is deleted twice, or an unused one is")
@@ -45,7 +48,7 @@ def check_segment(segment: Segment) -> None:
 
     for start in range(0, segment.stored, BLOCK):
         slots = arrays["by_id"][max(start - 1, 0) : start + BLOCK].astype(np.int64)
-        is_used = slots.max() < segment.leaves * LEAF_SIZE and is_open(used, slots).all()
+        is_used = slots.max() < segment.slots and is_open(used, slots).all()
         require(is_used, "'by_id' lists a slot that holds no point")
         ids = segment.ids_at(slots)
         require((ids[1:] > ids[:-1]).all() and ids[-1] < segment.ids.stop, "'by_id' isn't in id order")
@@ -53,15 +56,15 @@ def check_segment(segment: Segment) -> None:
 
 def _summarise_leaves(segment: Segment, used: np.ndarray, leaves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each leaf's box, and its lowest id followed by the numbers that a node's links hold."""
-    points, is_used = segment.arrays["points"][leaves], unpack_masks(used[leaves]).reshape(-1, LEAF_SIZE)
+    points, is_used = segment.group.arrays["points"][leaves], unpack_masks(used[leaves]).reshape(-1, LEAF_SIZE)
     if (np.isnan(points) == is_used[:, None]).any():
         raise segment.group.damaged("'points' is NaN in other slots than the unused ones")
     boxes = np.stack([np.fmin.reduce(points, axis=2), np.fmax.reduce(points, axis=2)], axis=-1)
-    lowest = segment.arrays["ids"][leaves].min(axis=1, where=is_used, initial=NO_ID)
+    lowest = segment.group.arrays["ids"][leaves].min(axis=1, where=is_used, initial=NO_ID)
     return boxes, np.column_stack([lowest, leaves, leaves + 1, np.bitwise_count(used[leaves])])
 
 
 def _summarise_nodes(segment: Segment, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    inner, numbers = segment.arrays["boxes"][nodes], segment.arrays["links"][nodes].astype(np.int64)
-    numbers[:, 0] = segment.arrays["lowest"][nodes].min(axis=1)
+    inner, numbers = segment.group.arrays["boxes"][nodes], segment.group.arrays["links"][nodes].astype(np.int64)
+    numbers[:, 0] = segment.group.arrays["lowest"][nodes].min(axis=1)
     return np.stack([inner[:, :, 0].min(axis=2), inner[:, :, 1].max(axis=2)], axis=-1), numbers

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kdstore.kernels.arguments import COUNT, FIRST_CHILD, LEAF_SIZE, LEAF_START, LEAF_STOP, TWIG
-from kdstore.tree.segment import Segment, count_open
+from kdstore.tree.masks import count_open
+from kdstore.tree.segment import Segment
 
 
 class Node(NamedTuple):
@@ -29,22 +30,25 @@ def outline(
 
     The children of a node that `enters` turns down are skipped.
     """
-    links, root = segment.arrays["links"], len(segment.arrays["links"]) - 1
-    pending = [(0, root, segment.children(root))]
+    pending = [(0, segment.root, segment.children(segment.root))]
     while pending:
         depth, node, children = pending.pop()
-        has_leaves = links[node, FIRST_CHILD] == TWIG
+        all_boxes, links = segment.node(node)
+        has_leaves = links[FIRST_CHILD] == TWIG
         if len(children) == 1 and not has_leaves:
             pending.append((depth, children[0], segment.children(children[0])))
             continue
         first = children.start - segment.children(node).start
-        boxes = segment.arrays["boxes"][node, :, :, first : first + len(children)]
+        boxes = all_boxes[:, :, first : first + len(children)]
         low, high, half = boxes[:, 0].min(axis=1), boxes[:, 1].max(axis=1), len(children) // 2
-        leaves = children if has_leaves else range(links[children[0], LEAF_START], links[children[-1], LEAF_STOP])
+        leaves = children
+        if not has_leaves:
+            _, below = segment.nodes(slice(children.start, children.stop))
+            leaves = range(below[0, LEAF_START], below[-1, LEAF_STOP])
         if has_leaves or segment.deleted:
             count = count_open(segment.live_masks[leaves.start : leaves.stop])
         else:
-            count = int(links[children.start : children.stop, COUNT].sum())
+            count = int(below[:, COUNT].sum())
         if not half:
             slots = segment.open_slots(segment.live_masks, slice(leaves.start * LEAF_SIZE, leaves.stop * LEAF_SIZE))
             yield Node(number, depth, count, low, high, None, None, np.sort(segment.ids_at(slots)))

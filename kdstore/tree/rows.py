@@ -41,9 +41,9 @@ class Rows(NamedTuple):
         ids = rows + self.ids.start if isinstance(self.ids, range) else self.ids[rows]
         if self.columns is None:
             return Rows(self.points.take(rows, axis=0), ids, None)
-        from kdstore.store.columns import indices
+        from kdstore.common.arrow import from_numpy
 
-        return Rows(self.points.take(rows, axis=0), ids, self.columns.take(indices(rows)))
+        return Rows(self.points.take(rows, axis=0), ids, self.columns.take(from_numpy(rows)))
 
 
 def join(chunks: list[Rows]) -> Rows:

@@ -28,7 +28,7 @@ PIECES = [TABLE[:0], TABLE[:1], TABLE[1:]]
 
 @pytest.mark.parametrize(("name", "delimiter"), [("out.CSV", ","), ("out.tsv.gz", "\t")])
 def test_csv_is_exact(tmp_path, name, delimiter):
-    assert write(PIECES, tmp_path / name) == 3
+    write(PIECES, tmp_path / name)
     with (gzip.open if name.endswith("gz") else open)(tmp_path / name, "rt", encoding="utf-8") as file:
         assert next(file) == delimiter.join(TABLE.column_names) + "\n"
         ids, distances, names, _ = zip(*csv.reader(file, delimiter=delimiter), strict=True)
@@ -125,7 +125,7 @@ def test_a_failure_leaves_the_older_file(tmp_path, name):
         yield TABLE
         raise KeyboardInterrupt
 
-    assert write([TABLE[:0]], tmp_path / name) == 0
+    write([TABLE[:0]], tmp_path / name)
     before = (tmp_path / name).read_bytes()
     with pytest.raises(KeyboardInterrupt):
         write(failing(), tmp_path / name)

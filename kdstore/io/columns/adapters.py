@@ -9,8 +9,8 @@ from kdstore.common.arrow import from_numpy, is_text, null_mask, raw_values
 from kdstore.common.messages import show
 from kdstore.errors import InputError
 from kdstore.io.arrays import inexact, missing_coordinate, to_float64
-from kdstore.io.columns.types import normalise, unsupported
-from kdstore.io.model import Cells, RowError, RowNamer
+from kdstore.io.columns.types import normalise, pack, unsupported
+from kdstore.io.model import Cells, RowNamer
 
 
 def to_arrow(name: str, column: Any, own: bool = False) -> pa.Array | Cells:
@@ -19,12 +19,16 @@ def to_arrow(name: str, column: Any, own: bool = False) -> pa.Array | Cells:
         return column
     try:
         array = _any_arrow(name, column)
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
         raise unsupported(name, f"has mixed or unusual values ({show(str(error.args[0]))})") from error
     result = normalise(name, array)
     return pa.concat_arrays([result]) if own and not isinstance(result, Cells) else result
+
+
+def to_table(columns: dict[str, Any], own: bool = False) -> pa.Table:
+    return pack({name: to_arrow(name, column, own) for name, column in columns.items()})
 
 
 def _any_arrow(name: str, column: Any) -> pa.Array | pa.ChunkedArray:
@@ -54,13 +58,10 @@ def to_coordinates(name: str, column: Any, name_row: RowNamer) -> np.ndarray:
     array = to_arrow(name, column)
     if not isinstance(array, Cells) and is_text(array.type):
         array = Cells(array, ".")
-    try:
-        if isinstance(array, Cells):
-            from kdstore.io.columns.cells import parse_coordinates
+    if isinstance(array, Cells):
+        from kdstore.io.columns.cells import parse_coordinates
 
-            array = parse_coordinates(name, array, name_row)
-        if array.null_count:
-            raise missing_coordinate(name_row(int(null_mask(array).argmax())))
-        return to_float64(raw_values(array), name_row) if len(array) else np.empty(0)
-    except InputError as error:
-        raise RowError(*error.args) from None
+        array = parse_coordinates(name, array, name_row)
+    if array.null_count:
+        raise missing_coordinate(name_row(int(null_mask(array).argmax())))
+    return to_float64(raw_values(array), name_row) if len(array) else np.empty(0)

@@ -15,11 +15,10 @@ import pyarrow.compute as pc
 from kdstore.common.arrow import from_numpy, from_strings, null_mask, raw_bytes, raw_values
 from kdstore.common.messages import show
 from kdstore.common.numbers import DECIMAL, GROUPED, INTEGER, NUMBER, ZERO_PADDED
-from kdstore.errors import InputError
 from kdstore.io.arrays import EXACT_LIMIT, holds_integer, inexact, inexact_coordinate
 from kdstore.io.columns.dates import KNOWN_DATE, UNCLEAR_DATE, as_iso
 from kdstore.io.columns.types import TEXT
-from kdstore.io.model import Cells, RowNamer
+from kdstore.io.model import Cells, RowError, RowNamer
 from kdstore.io.text.options import PLACEHOLDERS, spelt
 
 _BOOL = r"(?i:true|false)"
@@ -250,7 +249,7 @@ def parse_coordinates(name: str, cells: Cells, name_row: RowNamer) -> pa.Array:
         row = first_failure(strings, lambda some: some.cast(pa.float64()))
         value, (mark, other) = cells.strings[row].as_py(), (",", ".") if cells.mark == "," else (".", ",")
         option = f", or pass {spelt('decimal', other)}" if other in value and mark not in value else ""
-        raise InputError(
+        raise RowError(
             f"{name_row(row)} has {show(value)} for the coordinate {show(name)}; "
             f"write a plain number such as 1234{mark}5, with no unit or thousands separator{option}"
         ) from None

@@ -60,6 +60,12 @@ def present(_: Any, pointer: Any) -> Typed:
 
 
 @primitive
+def unlikely(_: Any, condition: Any) -> Typed:
+    """Return `condition`, and have the code for when it holds kept out of the way."""
+    return types.boolean, lambda builder, value: call(builder, "llvm.expect.i1", value.type, value, cgutils.false_bit)
+
+
+@primitive
 def local(_: Any, element: Any, length: Any) -> Typed | None:
     """Return an uninitialised array on the stack, of a numpy type or like a tuple. `length` is a constant."""
     if not isinstance(length, types.IntegerLiteral):

@@ -12,7 +12,7 @@ import numpy as np
 
 from kdstore.kernels import calls
 from kdstore.kernels.arguments import FANOUT, LEAF_SIZE, LINK_FIELDS, BucketPlace, BucketRoom, BucketRows, Leaves, Nodes
-from kdstore.store.groups import Shape
+from kdstore.store.manifest import Shape
 from kdstore.tree.grouping import Grouping
 from kdstore.tree.rows import Rows
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 NODE_ARRAYS = ("boxes", "lowest", "links")
+NODE_BLOCK = 4 << 10  # one page: a cold query reads a block of each node array at every level
 
 
 def nodes_over(count: int) -> int:
@@ -42,7 +43,7 @@ class Load(NamedTuple):
 
 class Subtree(NamedTuple):
     arrays: dict[str, np.ndarray]
-    columns: "pa.Table | None"
+    columns: "list[pa.Array]"  # a value for each slot, with nulls in the unused ones
 
 
 class TreeBuilder:
@@ -63,7 +64,7 @@ class TreeBuilder:
         nodes, leaves, count = self._top.base + len(self._top.links), self._first_leaf[-1], sum(self._sizes)
         top = {name: getattr(self._top, name) for name in NODE_ARRAYS}
         return {
-            **{name: Shape(array.dtype.str, (nodes, *array.shape[1:])) for name, array in top.items()},
+            **{name: Shape(array.dtype.str, (nodes, *array.shape[1:]), NODE_BLOCK) for name, array in top.items()},
             "points": Shape(self._dtype, (leaves, self._dim, LEAF_SIZE)),
             "ids": Shape(self._id_dtype, (leaves, LEAF_SIZE)),
             "unused": Shape("<u4", (self.slots - count,)),
@@ -109,10 +110,11 @@ class TreeBuilder:
         for name in NODE_ARRAYS:
             arrays[name], getattr(self._top, name)[bucket] = (getattr(nodes, name)[:-1], getattr(nodes, name)[-1])
         if load.rows.columns is None:
-            return Subtree(arrays, None)
-        from kdstore.store.columns import in_slot_order
+            return Subtree(arrays, [])
+        from kdstore.common.arrow import from_numpy, whole
 
-        return Subtree(arrays, in_slot_order(load.rows.columns, slot_rows))
+        in_slot_order = load.rows.columns.take(from_numpy(slot_rows, slot_rows < 0))
+        return Subtree(arrays, list(map(whole, in_slot_order.columns)))
 
     def top_pieces(self) -> Iterator[tuple[str, np.ndarray]]:
         """Yield the buckets' roots and the levels above them, once every bucket is built."""

@@ -4,6 +4,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 BUCKET_ROWS = 48 << 10  # the most to aim for, memory permitting
+BUCKET_BYTES = 4 << 20  # a bucket is built in the cache
+FEWEST_BUCKET_ROWS = 512  # two twigs
+BUCKET_COPIES = 32  # a worker's share of the budget over a bucket: building one takes 8 times its size, and some wait
+CHUNK_COPIES = 8  # of a chunk, that a worker may hold as it parses, types and sorts
+SMALLEST_CHUNK, LARGEST_CHUNK = 16 << 10, 64 << 20  # bytes. Past the largest, nothing gets faster
 
 
 class Progress(NamedTuple):
@@ -24,9 +29,10 @@ class Budget(NamedTuple):
 
     @property
     def chunk_bytes(self) -> int:
-        """The size of a chunk in flight. Each worker may hold a few."""
-        return int(min(max(self.memory / (8 * (self.workers + 2)), 16 << 10), 64 << 20))
+        """The size of a chunk in flight. The reader and the writer count as two more workers."""
+        return int(min(max(self.memory / (CHUNK_COPIES * (self.workers + 2)), SMALLEST_CHUNK), LARGEST_CHUNK))
 
     def bucket_rows(self, row_bytes: float) -> int:
-        """The most rows to aim for in a bucket. Building one takes about eight times their size."""
-        return int(max(min(self.memory / (32 * self.workers * row_bytes), (4 << 20) / row_bytes, BUCKET_ROWS), 512))
+        """The most rows to aim for in a bucket."""
+        nbytes = min(self.memory / (BUCKET_COPIES * self.workers), BUCKET_BYTES)
+        return int(max(min(nbytes / row_bytes, BUCKET_ROWS), FEWEST_BUCKET_ROWS))

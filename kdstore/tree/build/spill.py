@@ -3,10 +3,13 @@
 import bisect
 import tempfile
 from collections.abc import Callable
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
+from kdstore.store.drafts import Draft
+from kdstore.store.groups import CACHE_LINE, Group
+from kdstore.store.manifest import Entry
 from kdstore.system import disk
 from kdstore.system.mapping import DONT_NEED, FileMap
 from kdstore.tree.rows import Rows, join
@@ -15,16 +18,34 @@ Ticket = Callable[[], Any]  # gives back what was put, as a view of the file
 
 
 class Shelf:
-    def __init__(self, folder: str | None) -> None:
-        self._doing = f"spill rows to {folder}"
-        with disk.explained(self._doing):
-            self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+    """Keeps things in memory while they fit in `room` bytes, and in a file in `folder` after, if there is a folder."""
+
+    def __init__(self, folder: str | None, room: float = 0) -> None:
+        self._folder, self._room, self._doing = folder, room, f"spill rows to {folder}"
+        self._file: IO[bytes] | None = None
         self.size = 0
         self._mapping: FileMap | None = None
 
+    def _fits(self, nbytes: int) -> bool:
+        if nbytes > self._room and self._folder is not None:
+            return False
+        self._room -= nbytes
+        return True
+
+    def _reserve(self, nbytes: int) -> int:
+        offset = self.size + -self.size % CACHE_LINE
+        self.size = offset + nbytes
+        return offset
+
+    @property
+    def _descriptor(self) -> int:
+        if self._file is None:
+            self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
+        return self._file.fileno()
+
     def put(self, value: Any) -> Ticket:
         """Store an array or an Arrow table. A range or None takes no room, and is simply kept."""
-        if value is None or isinstance(value, range):
+        if self._fits(getattr(value, "nbytes", 0)):
             return lambda: value
         if isinstance(value, np.ndarray):
             return self._put_array(value)
@@ -36,21 +57,29 @@ class Shelf:
         encoded = self._put_array(np.frombuffer(stream.getvalue(), np.uint8))
         return lambda: pa.ipc.open_stream(pa.py_buffer(encoded())).read_all()
 
+    def put_group(self, draft: Draft) -> Group:
+        if self._fits(draft.nbytes):
+            return Group.in_memory(draft)
+        shapes = draft.shapes_with_checksums()
+        entry = Entry(draft.facts, {name: shape.place(self._reserve(shape.nbytes)) for name, shape in shapes.items()})
+        with disk.explained(self._doing):
+            draft.write(lambda name, offset, data: disk.write(self._descriptor, data, entry.offset(name) + offset))
+            return Group.mapped(self._descriptor, self.size, draft.name, entry, f"a temporary file in {self._folder}")
+
     def put_rows(self, rows: Rows) -> Callable[[], Rows]:
         tickets = [self.put(field) for field in rows]
         return lambda: Rows(*(ticket() for ticket in tickets))
 
     def _put_array(self, array: np.ndarray) -> Ticket:
-        shape, dtype, offset = array.shape, array.dtype, self.size + -self.size % 64
+        shape, dtype, offset = array.shape, array.dtype, self._reserve(array.nbytes)
         with disk.explained(self._doing):
-            disk.write(self._file.fileno(), array.reshape(-1).view(np.uint8), offset)
-        self.size = offset + array.nbytes
+            disk.write(self._descriptor, array.reshape(-1).view(np.uint8), offset)
         return lambda: self._mapped().view(offset, shape, dtype)
 
     def _mapped(self) -> FileMap:
         if self._mapping is None or self._mapping.size < self.size:
             with disk.explained(self._doing):
-                self._mapping = FileMap(self._file.fileno(), 0, self.size)
+                self._mapping = FileMap(self._descriptor, 0, self.size)
         return self._mapping
 
     def forget(self) -> None:
@@ -61,19 +90,20 @@ class Shelf:
     def shrink(self, size: int) -> None:
         """Give up all that was put since the shelf had this size. No view of it may be used again."""
         with disk.explained(self._doing):
-            disk.truncate(self._file.fileno(), size)
+            disk.truncate(self._descriptor, size)
         self.size = size
 
     def close(self) -> None:
-        self._file.close()
+        if self._file is not None:
+            self._file.close()
         self._mapping = None
 
 
 class SortedRuns:
     """Chunks on a shelf, each sorted by a small key, so that a range of keys can be collected from them all."""
 
-    def __init__(self, folder: str | None) -> None:
-        self.shelf = Shelf(folder)
+    def __init__(self, shelf: Shelf) -> None:
+        self.shelf = shelf
         self._runs: list[tuple[int, Ticket, Callable[[], Rows]]] = []
 
     def add(self, starts: np.ndarray, rows: Rows) -> None:
@@ -84,16 +114,19 @@ class SortedRuns:
         run = (base, self.shelf.put(starts), self.shelf.put_rows(rows._replace(ids=offsets)))
         bisect.insort(self._runs, run, key=lambda run: run[0])  # so that equal points stay in id order
 
-    def collect(self, low: int, high: int) -> tuple[np.ndarray, Rows]:
-        """Return the rows with keys from `low` up to `high`, and how many each chunk had of each key."""
+    def collect(
+        self, low: int, high: int, prepare: Callable[[Rows], Rows] = lambda rows: rows
+    ) -> tuple[np.ndarray, Rows]:
+        """Return the rows with keys from `low` up to `high`, and how many each chunk had of each key.
+
+        `prepare` gives the chunks' columns the same types, if they may differ.
+        """
         sizes, chunks = [], []
         for base, starts, rows in self._runs:
             edges = starts()[low : high + 1]
             sizes.append(np.diff(edges))
-            chunks.append((base, rows().between(edges[0], edges[-1])))
-        joined = join([chunk for _, chunk in chunks])
-        ids = joined.id_array().astype(np.int64)
-        for (base, chunk), stop in zip(chunks, np.cumsum(np.sum(sizes, axis=1)), strict=True):
-            ids[stop - chunk.size : stop] += base
+            chunk = rows().between(edges[0], edges[-1])
+            chunks.append(prepare(chunk._replace(ids=np.add(chunk.ids, base, dtype=np.int64))))
+        joined = join(chunks)
         self.shelf.forget()
-        return np.array(sizes), joined._replace(ids=ids)
+        return np.array(sizes), joined

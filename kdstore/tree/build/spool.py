@@ -16,13 +16,17 @@ Result = TypeVar("Result")
 
 ROW_OVERHEAD = 16  # bytes of bookkeeping for each row of a build in memory
 SAMPLE_PER_BUCKET = 64
+MOST_SAMPLED = 1 / 8  # of the rows, however small the buckets
+SAMPLE_SHARE, SAMPLE_FLOOR = 1 / 16, 16 << 20  # the sample's room: a share of the budget, but enough for even splits
+# Collecting a load reads from every bundle. So however small the budget, bundles grow, up to a size, to be this few.
+BUNDLES, GROWN_BUNDLE_BYTES = 512, 8 << 20
 
 
 class Spool(contextlib.AbstractContextManager["Spool"]):
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.size = self.nbytes = 0
-        self.cleanup = contextlib.ExitStack()  # for every spill file of the build
+        self._cleanup = contextlib.ExitStack()  # for every spill file of the build
         self._held: list[Rows] = []
         self._shelf: Shelf | None = None
         self._tickets: list[tuple[int, Callable[[], Rows]]] = []  # each with where it starts
@@ -32,7 +36,14 @@ class Spool(contextlib.AbstractContextManager["Spool"]):
         self._random = np.random.default_rng(0)
 
     def __exit__(self, *_: object) -> None:
-        self.cleanup.close()
+        self.close()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def new_shelf(self, room: float = 0) -> Shelf:
+        """Return a shelf that is closed with the spool."""
+        return self._cleanup.enter_context(contextlib.closing(Shelf(self.budget.folder, room)))
 
     @property
     def spilled(self) -> bool:
@@ -47,7 +58,7 @@ class Spool(contextlib.AbstractContextManager["Spool"]):
         copies = 1 if len(self._held) == 1 and rows.columns is None else 2  # chunks have to be joined
         fits = copies * self.nbytes + ROW_OVERHEAD * self.size <= self.budget.memory
         if self._shelf is None and not fits and self.budget.folder is not None:
-            self._shelf = self.cleanup.enter_context(contextlib.closing(Shelf(self.budget.folder)))
+            self._shelf = self.new_shelf()
         while self._shelf is not None and self._held:
             for piece in cut(self._held.pop(0), self.budget.chunk_bytes):
                 self._tickets.append((self._shelf.size, self._shelf.put_rows(piece)))
@@ -55,11 +66,11 @@ class Spool(contextlib.AbstractContextManager["Spool"]):
     def _sample(self, rows: Rows) -> None:
         """Give every row so far the same chance of being in the sample."""
         if not self._samples:
-            self._rate = min(2 * SAMPLE_PER_BUCKET / self.budget.bucket_rows(rows.nbytes / rows.size), 1 / 8)
+            self._rate = min(2 * SAMPLE_PER_BUCKET / self.budget.bucket_rows(rows.nbytes / rows.size), MOST_SAMPLED)
         chosen = self._random.integers(rows.size, size=self._random.binomial(rows.size, self._rate))
         self._samples.append(rows._replace(columns=None).take(np.unique(chosen)))
         self._sample_bytes += self._samples[-1].nbytes
-        while self._sample_bytes > max(self.budget.memory / 16, 16 << 20):
+        while self._sample_bytes > max(self.budget.memory * SAMPLE_SHARE, SAMPLE_FLOOR):
             sample = join(self._samples)
             self._samples = [sample.take(np.flatnonzero(self._random.random(sample.size) < 0.5))]
             self._rate, self._sample_bytes = self._rate / 2, self._samples[0].nbytes
@@ -82,8 +93,7 @@ class Spool(contextlib.AbstractContextManager["Spool"]):
         The last come first. They are the likeliest to be cached still, and the file can shrink as it is read.
         """
         assert self._shelf is not None
-        # However small the budget, bundles are few enough that collecting from all of them stays cheap.
-        shelf, nbytes = self._shelf, max(self.budget.chunk_bytes, min(self.nbytes >> 9, 8 << 20))
+        shelf, nbytes = self._shelf, max(self.budget.chunk_bytes, min(self.nbytes // BUNDLES, GROWN_BUNDLE_BYTES))
         bundles = [list(bundle) for _, bundle in itertools.groupby(self._tickets, key=lambda item: item[0] // nbytes)]
         bundles.reverse()
         loaded = ([ticket() for _, ticket in bundle] for bundle in bundles)

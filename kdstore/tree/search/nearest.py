@@ -8,35 +8,39 @@ import numpy as np
 
 from kdstore.kernels import calls
 from kdstore.kernels.arguments import LEAF_SIZE, MAX_SQUAD, MISSING, Batch, Fixed, Metric, Pools, Wanted
-from kdstore.system.threads import Call, share_out
+from kdstore.system.threads import share_out
 from kdstore.tree.grouping import NO_ORDER, spatial_order
 from kdstore.tree.search.arrays import empty_arrays
 from kdstore.tree.search.scope import Scope
 from kdstore.tree.segment import Segment
+from kdstore.tree.trust import GatedCall
 
 NO_ROWS = np.empty(0, np.int64)
 WAVE = 1 << 21  # queries put in order at a time
 PROBE_QUERIES = 64
 _ZERO, _ONE = ctypes.c_int64(0), ctypes.c_int64(1)  # converted once
+POOLED = 1 << 15  # candidates that a squad may hold, so that they stay in the cache
+PATIENCE = 32  # leaves beyond k that a query visits alone, before it is taken to prune badly
+OWN_SLAB_BYTES = 16 << 20
 SWEEP_DIM = 10  # from here up, queries that prune badly share a sweep over the leaves
 
 
 def wanted_for(dim: int, k: int, max_distance: float, eps: float) -> Wanted:
     lanes = next((width for width in (1, 8, 16) if k <= width), 0)
-    return Wanted(k, Fixed(lanes), max_distance, 1 / (1 + eps), 32 + k if dim >= SWEEP_DIM else Fixed(0))
+    return Wanted(k, Fixed(lanes), max_distance, 1 / (1 + eps), PATIENCE + k if dim >= SWEEP_DIM else Fixed(0))
 
 
-def _bind(scope: Scope, metric: Metric, wanted: Wanted, batch: Batch) -> Call:
+def _bind(scope: Scope, metric: Metric, wanted: Wanted, batch: Batch) -> GatedCall:
     # A pool isn't sized by the number of points, even if k is larger: a damaged tree can yield more than it has.
     capacity = int(wanted.lanes) or 2 * wanted.k + 3 * LEAF_SIZE
-    squad = max(min(MAX_SQUAD, (1 << 15) // capacity), 1)
+    squad = max(min(MAX_SQUAD, POOLED // capacity), 1)
     size = (squad + 1) * capacity + LEAF_SIZE
     pools = Pools(np.empty(size), np.empty(size, np.int64), squad, capacity)
-    return calls.search_nearest(metric, wanted, scope.forest, batch, pools)
+    return scope.call(lambda forest: calls.search_nearest(metric, wanted, forest, batch, pools))
 
 
 def _run(scope: Scope, metric: Metric, wanted: Wanted, batch: Batch, count: int, workers: int) -> None:
-    grain = 1 if wanted.k > 1 << 14 else 32
+    grain = 1 if 2 * wanted.k > POOLED else MAX_SQUAD
     if share_out(lambda: _bind(scope, metric, wanted, batch), count, workers, grain):
         raise scope.damaged()
 
@@ -93,7 +97,7 @@ def _whole_leaves(is_live: np.ndarray) -> np.ndarray:
 
 def own_slabs(segment: Segment, k: int) -> Iterator[slice]:
     """Cut a segment into slabs whose neighbours take a bounded amount of memory."""
-    return segment.slabs((16 << 20) / (1 + k / 4))
+    return segment.slabs(OWN_SLAB_BYTES / (1 + k / 2))
 
 
 class Probe:
@@ -104,14 +108,19 @@ class Probe:
         self._distances, self._ids = blank_results(scope, PROBE_QUERIES, wanted.k)
         self._first = self._queries[0], self._distances[0], self._ids[0]
         batch = Batch(self._queries, NO_ORDER, NO_ROWS, Fixed(-1), self._distances, self._ids, unchecked=1)
-        self._call: Any = _bind(scope, metric, wanted, batch)
+        self._gated = _bind(scope, metric, wanted, batch)
+        self._call: Any = self._gated.unchecked  # with the check written out below, which saves a call
+        self._unsure = self._gated.unsure
 
     def search(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """Return (distances, ids), or None if anything is unusual and needs the general search."""
         if points.ndim == 1:
             query, distances, ids = self._first
             query[...] = points
-            return None if self._call(_ZERO, _ONE) else (distances.copy(), ids.copy())
+            outcome = self._call(_ZERO, _ONE)
+            if self._unsure[0]:
+                self._gated.admit()
+            return None if outcome else (distances.copy(), ids.copy())
         count = len(points)
         self._queries[:count] = points
-        return None if self._call(0, count) else (self._distances[:count].copy(), self._ids[:count].copy())
+        return None if self._gated(0, count) else (self._distances[:count].copy(), self._ids[:count].copy())

@@ -1,17 +1,20 @@
 """Runs the range kernel: counts hits, collects them, or streams them in pieces of bounded size."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from kdstore.common.pieces import cuts
 from kdstore.kernels import calls
-from kdstore.kernels.arguments import BOX, COUNT, FIRST_CHILD, LEAF_SIZE, TWIG, Fixed, Hits, Metric, Pile, Regions
+from kdstore.kernels.arguments import BOX, COUNT, FIRST_CHILD, LEAF_SIZE, RUN, TWIG, Fixed, Hits, Metric, Pile, Regions
 from kdstore.system.threads import Call, share_out
 from kdstore.tree.grouping import NO_ORDER, spatial_order
+from kdstore.tree.masks import unpack_masks
 from kdstore.tree.search.arrays import empty_arrays
 from kdstore.tree.search.scope import Scope
-from kdstore.tree.segment import Segment, unpack_masks
+from kdstore.tree.segment import Segment
 
 PIECE = 1 << 20  # hits in one streamed piece
 NO_INTS, NO_FLOATS = np.empty(0, np.int64), np.empty(0)
@@ -72,8 +75,10 @@ class RangeSearch:
         scope = self._scope
         if scope.points and self._groups:
             scope.expect(len(hits.cursors), len(hits.ids))
-            call = calls.search_ranges(self._metric, scope.forest, self._regions, hits)
-            if share_out(lambda: call, self._groups, self._workers, grain=1 if self._groups < 256 else 16):
+            bind = functools.partial(calls.search_ranges, self._metric, regions=self._regions, hits=hits)
+            # A few regions may each be huge. Many are dealt in the runs whose walks the kernel shares.
+            grain = 1 if self._groups < RUN * RUN else RUN
+            if share_out(lambda: scope.call(bind), self._groups, self._workers, grain):
                 raise scope.damaged()
 
     def count(self) -> np.ndarray:
@@ -101,19 +106,16 @@ class RangeSearch:
     def pieces(self) -> Iterator[tuple[slice, Found]]:
         """Yield ranges of queries and their hits. A query with very many comes in several pieces."""
         size, counts = self._regions.group, self.count()
-        before, start = offsets_of(counts)[::size], 0
-        while start < self._groups:
-            stop = max(int(before.searchsorted(before[start] + PIECE, "right")) - 1, start + 1)
-            queries = slice(start * size, stop * size)
+        for groups in cuts(counts.reshape(-1, size).sum(axis=1), PIECE):
+            queries = slice(groups.start * size, groups.stop * size)
             regions = self._between(queries)
-            if before[stop] - before[start] <= PIECE:
+            if counts[queries].sum() <= PIECE:
                 yield (queries, RangeSearch(self._scope, self._metric, regions, self._workers).collect(counts[queries]))
             else:
                 for scope in _subtrees(self._scope, PIECE // size):
                     search = RangeSearch(scope, self._metric, regions, self._workers)
                     if (found := search.collect(search.count())).ids.size:
                         yield queries, found
-            start = stop
 
     def _between(self, queries: slice) -> Regions:
         regions = self._regions
@@ -132,7 +134,8 @@ def _subtrees(scope: Scope, most: int) -> Iterator[Scope]:
         pending = [tree.root]
         while pending:
             node = pending.pop()
-            if tree.links[node, COUNT] <= most or tree.links[node, FIRST_CHILD] == TWIG:
+            _, links = segment.node(node)
+            if links[COUNT] <= most or links[FIRST_CHILD] == TWIG:
                 yield Scope([segment], [tree._replace(root=node)], scope.points)
             else:
                 pending += segment.children(node)

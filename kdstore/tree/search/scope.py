@@ -1,12 +1,12 @@
 """The trees that one search covers."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from kdstore.errors import CorruptIndexError
 from kdstore.kernels.arguments import LEAF_SIZE, Tree
-from kdstore.kernels.calls import Forest
+from kdstore.kernels.calls import Call, Forest
 from kdstore.tree.segment import LEAVES_PER_SEEK, Segment
+from kdstore.tree.trust import GatedCall
 
 # With fewer queries the sort costs more than it saves, and a tree of fewer points stays in the cache anyway.
 QUERIES_WORTH_ORDER, POINTS_WORTH_ORDER = 4096, 1 << 15
@@ -19,9 +19,9 @@ class Scope:
         self.segments, self.trees, self.points = segments, trees, points
         self.tiny = any(segment.tiny for segment in segments)
 
-    @functools.cached_property
-    def forest(self) -> Forest:
-        return Forest(self.trees)
+    def call(self, bind: Callable[[Forest], Call]) -> GatedCall:
+        """Return a kernel's call on these trees, for one thread."""
+        return GatedCall([segment.gate for segment in self.segments], self.trees, lambda trees: bind(Forest(trees)))
 
     @classmethod
     def live(cls, segments: Sequence[Segment]) -> "Scope":

@@ -1,0 +1,96 @@
+"""What an update is given: which rows, and their new values, a bounded piece at a time."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from kdstore import io
+from kdstore.common import options
+from kdstore.common.labels import Labels, is_pandas, labels_of
+from kdstore.common.messages import show
+from kdstore.errors import InputError
+from kdstore.filter.selection import Selection
+from kdstore.io.values import Values
+from kdstore.tree.build.budget import Budget
+from kdstore.tree.masks import count_open
+from kdstore.view import Held, View, notify
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+ROW_BYTES = 48  # of bookkeeping for each row of a piece, as it is located and sorted
+SMALLEST_PIECE = 2 << 20  # bytes, whatever the budget. Every piece is read again for each stretch of the segment
+
+
+class NewValues(NamedTuple):
+    pieces: Iterator[tuple[list[Held], "pa.Table"]]  # at least one
+    rows: int | None
+    is_uniform: bool = False  # every row gets the same values, so it does no harm if one is chosen twice
+
+
+def piece_bytes(budget: Budget) -> int:
+    return max(budget.chunk_bytes, SMALLEST_PIECE)
+
+
+def for_ids(view: View, values: Any, ids: Any, budget: Budget) -> NewValues:
+    listed = options.id_array(ids).reshape(-1)
+    given = Values(values, _labels(values, ids, listed), len(listed))
+
+    def pieces() -> Iterator[tuple[list[Held], "pa.Table"]]:
+        for rows, table in given.tables(0, len(listed), ROW_BYTES, piece_bytes(budget)):
+            yield _located(view, listed[rows], budget), table
+
+    return NewValues(pieces(), len(listed), given.are_scalars)
+
+
+def _labels(values: Any, ids: Any, listed: np.ndarray) -> "Labels | None":
+    """Return the labels that pandas values must have: those of a Series of ids, or else the ids themselves."""
+    if is_pandas(ids, "Series", "Index"):
+        return ids.index if is_pandas(ids, "Series") else ids
+    columns = values.values() if isinstance(values, dict) else [values]
+    return next((own for own in map(labels_of, columns) if own is not None and np.array_equal(own, listed)), None)
+
+
+def _located(view: View, ids: np.ndarray, budget: Budget) -> list[Held]:
+    held = view.locate(ids, budget.workers)
+    view.require_live(ids, held)
+    return held
+
+
+def for_filter(view: View, values: Any, selection: Selection, budget: Budget) -> NewValues:
+    all_masks, nbytes = selection.masks(), piece_bytes(budget)
+    count = sum(map(count_open, all_masks))
+    given = Values(values, None, count)
+
+    def pieces() -> Iterator[tuple[list[Held], "pa.Table"]]:
+        done, step = 0, nbytes // ROW_BYTES
+        for segment, masks in zip(view.segments, all_masks, strict=True):
+            for start in range(0, segment.stored if masks.any() else 0, step):
+                slots = segment.by_id(masks, slice(start, start + step))
+                for rows, table in given.tables(done, done + len(slots), 0, nbytes) if len(slots) else ():
+                    yield [Held(segment, slice(None), slots[rows])], table
+                done += len(slots)
+        if not count:
+            yield from (([], table) for _, table in given.tables(0, 0, 0, nbytes))
+
+    return NewValues(pieces(), count, given.are_scalars)
+
+
+def read_file(path: Any, chunk_bytes: int, **options: Any) -> io.Source:
+    """Open a table that has a column `id`, which is read as its one coordinate. A `Source` is returned as it is."""
+    return io.read(path, coords=["id"], space="flat", chunk_bytes=chunk_bytes, notify=notify, **options)
+
+
+def from_file(view: View, source: io.Source, budget: Budget) -> NewValues:
+    def pieces() -> Iterator[tuple[list[Held], "pa.Table"]]:
+        for chunk in source:
+            numbers = chunk.points[:, 0]
+            if not (is_id := (np.abs(numbers) < 2**63) & (numbers == np.floor(numbers))).all():
+                row = int(is_id.argmin())
+                raise InputError(f"{chunk.name_row(row)} has the id {show(numbers[row])}, but ids are whole numbers")
+            if chunk.columns is None:
+                raise InputError("the file has no column to set beside id")
+            yield _located(view, numbers.astype(np.int64), budget), chunk.columns
+
+    return NewValues(pieces(), source.rows)
