@@ -229,7 +229,9 @@ class Index(Searches):
     def verify(self) -> None:
         """Check every checksum and the tree's invariants. Raises `CorruptIndexError`, which says where."""
         view = self._view
-        view.check(view.segments)
+        for group, dead in view.live_parts(view.segments):
+            group.check(without=dead)
+            group.check_pages(without=dead)
         self._store.check(view.snapshot)
         for segment in view.segments:
             check_segment(segment)

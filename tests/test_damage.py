@@ -62,9 +62,7 @@ def test_verify_finds_damage_past_the_first_checksum_block(path, rng):
     span = extents(path)["segment_0", "points"]
     flip(path, span[-1])
 
-    with pytest.raises(
-        kdstore.CorruptIndexError, match=f"'points', at bytes {span.stop - (len(span) % 8192 or 8192)} to {span.stop}"
-    ):
+    with pytest.raises(kdstore.CorruptIndexError, match=f"'points', at bytes {span.start + 2**19} to {span.stop}"):
         index.verify()
 
 

@@ -41,21 +41,23 @@ class Fixed(int):
     """An int that is compiled into the kernel as a constant. Each value gets its own machine code."""
 
 
+PAGE_BITS = 12
+PAGE = 1 << PAGE_BITS  # bytes of an array that are trusted together
 # The arrays that kernels read, in the order of `Trust.layout`. Those before POINTS have a row for each node.
 GATED_ARRAYS = ("boxes", "lowest", "links", "points", "ids", "by_id")
 BOXES, LOWEST, LINKS, POINTS, IDS, BY_ID = range(6)
 
 
 class Trust(NamedTuple):
-    """Which of a tree's blocks have been checked, and where a kernel notes the others that it reads.
+    """Which of a tree's pages have been checked, and where a kernel notes the others that it reads.
 
-    All are empty if every block has been.
+    All are empty if every page has been.
     """
 
     nodes: Array  # 1 for a node if all that a visit to it reads is trusted
-    blocks: Array  # 1 for each trusted block
-    layout: Array  # for each of GATED_ARRAYS: its first block, the bytes in a row, and log2 of the bytes in a block
-    wanted: Array  # set to 1 for each block that was read, but isn't trusted
+    pages: Array  # 1 for each trusted page
+    layout: Array  # for each of GATED_ARRAYS: its first page, and the bytes in a row
+    wanted: Array  # set to 1 for each page that was read, but isn't trusted
     unsure: Array  # its one entry is set to 1 if any was
 
 

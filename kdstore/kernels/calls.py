@@ -84,10 +84,10 @@ def grow_levels(nodes: Nodes) -> Call:
     return bind("construct.grow_levels", nodes.boxes.shape[1], nodes)
 
 
-# Slots
+# Slots. A `Forest` here is of one tree.
 
 
-def find_slots(tree: Tree, id_span: int, *, by_id: np.ndarray, ids: np.ndarray, slots: np.ndarray) -> Call:
+def find_slots(tree: Forest, id_span: int, *, by_id: np.ndarray, ids: np.ndarray, slots: np.ndarray) -> Call:
     return bind("slots.find_slots", tree, by_id, len(by_id), id_span, ids, slots)
 
 
@@ -99,7 +99,7 @@ def mark_open_children(tree: Tree) -> Call:
     return bind("slots.mark_open_children", tree, tree.points.shape[1])
 
 
-def copy_points(tree: Tree, slots: np.ndarray, *, points: np.ndarray) -> Call:
+def copy_points(tree: Forest, slots: np.ndarray, *, points: np.ndarray) -> Call:
     return bind("slots.copy_points", tree, fixed_dim(points.shape[1]), slots, points)
 
 

@@ -10,8 +10,11 @@ from kdstore.kernels.trust import note_row
 
 
 @kernel
-def find_slots(start: int, stop: int, tree: Tree, by_id: Array, count: int, span: int, ids: Array, slots: Array) -> int:
+def find_slots(
+    start: int, stop: int, forest: Array, by_id: Array, count: int, span: int, ids: Array, slots: Array
+) -> int:
     """Write the slot of each id that the tree holds. `by_id` lists its `count` slots in id order."""
+    tree = forest[0]
     for position in range(start, stop):
         offset = ids[position] - tree.id_base
         if not 0 <= offset < span:
@@ -63,8 +66,9 @@ def mark_open_children(start: int, stop: int, tree: Tree, dim: int) -> int:
 
 
 @kernel
-def copy_points(start: int, stop: int, tree: Tree, dim: int, slots: Array, points: Array) -> int:
+def copy_points(start: int, stop: int, forest: Array, dim: int, slots: Array, points: Array) -> int:
     """Write the point in each slot as a row."""
+    tree = forest[0]
     for row in range(start, stop):
         note_row(tree, POINTS, leaf_of(slots[row]))
         point = at(leaf_points(tree, dim, leaf_of(slots[row])), lane_of(slots[row]))

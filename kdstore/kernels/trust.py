@@ -1,31 +1,31 @@
-"""Notes the blocks that a kernel reads and that aren't yet trusted. Its caller checks them before it uses the result.
+"""Notes the pages that a kernel reads and that aren't yet trusted. Its caller checks them before it uses the result.
 
 Until then a kernel may be working on damaged bytes, which is safe, since it checks each link that it follows. What it
 does depends only on what it reads, so if all of that proves sound, so is the result.
 """
 
 from kdstore.kernels.access import link
-from kdstore.kernels.arguments import BY_ID, FANOUT, FIRST_CHILD, LEAF_START, POINTS, TWIG, Tree, Trust
+from kdstore.kernels.arguments import BY_ID, FANOUT, FIRST_CHILD, LEAF_START, PAGE_BITS, POINTS, TWIG, Tree, Trust
 from kdstore.kernels.toolchain.compiler import kernel
 from kdstore.kernels.toolchain.memory import present, unlikely
 
 
 @kernel
 def note_rows(trust: Trust, array: int, start: int, stop: int) -> bool:
-    """Return whether some rows of one of GATED_ARRAYS are trusted, and note the blocks that aren't."""
-    first, row_bytes, shift = trust.layout[3 * array], trust.layout[3 * array + 1], trust.layout[3 * array + 2]
-    block, is_trusted = start * row_bytes >> shift, True
-    while block << shift < stop * row_bytes:
-        if unlikely(trust.blocks[first + block] == 0):
-            trust.wanted[first + block] = trust.unsure[0] = 1
+    """Return whether some rows of one of GATED_ARRAYS are trusted, and note the pages that aren't."""
+    first, row_bytes = trust.layout[2 * array], trust.layout[2 * array + 1]
+    page, is_trusted = start * row_bytes >> PAGE_BITS, True
+    while page << PAGE_BITS < stop * row_bytes:
+        if unlikely(trust.pages[first + page] == 0):
+            trust.wanted[first + page] = trust.unsure[0] = 1
             is_trusted = False
-        block += 1
+        page += 1
     return is_trusted
 
 
 @kernel
 def note_row(tree: Tree, array: int, row: int) -> None:
-    if present(tree.trust.blocks):
+    if present(tree.trust.pages):
         note_rows(tree.trust, array, row, row + 1)
 
 

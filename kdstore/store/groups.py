@@ -8,8 +8,8 @@ import numpy as np
 
 from kdstore.errors import CorruptIndexError
 from kdstore.store import gate
-from kdstore.store.drafts import CHECKSUMS, Draft, Put, as_bytes
-from kdstore.store.manifest import BLOCK, FORMAT_1_BLOCK, Entry, State
+from kdstore.store.drafts import CHECKED_BYTES, Draft, Put, as_bytes
+from kdstore.store.manifest import Entry, State
 from kdstore.system.mapping import NORMAL, RANDOM, FileMap
 
 CACHE_LINE = 64  # bytes. Every array starts on one
@@ -36,6 +36,7 @@ class Group:
 
     @classmethod
     def in_memory(cls, draft: Draft) -> "Group":
+        draft = draft._replace(is_for_file=False)
         shapes = draft.shapes_with_checksums()
         data = {name: _aligned_bytes(shape.nbytes) for name, shape in shapes.items()}
 
@@ -84,10 +85,14 @@ class Group:
             self._mapping.advise(NORMAL if bulk else RANDOM)
 
     def check(self, without: Collection[str] = ()) -> None:
-        """Compare the arrays with their checksums afresh. A disk can spoil a block long after it was trusted."""
+        """Compare the arrays with their checksums afresh. A disk can spoil a page long after it was trusted."""
         self.expect(bulk=True)
         for name in self._contents(without):
             self.gate.check(name)
+
+    def check_pages(self, without: Collection[str] = ()) -> None:
+        for name in self._contents(without):
+            self.gate.check_pages(name)
 
     def copy(self, without: Collection[str] = ()) -> Draft:
         self.check(without)  # or damage would get checksums of its own
@@ -99,11 +104,10 @@ class Group:
                 for start in range(0, len(data), COPY_PIECE):
                     put(name, data[start : start + COPY_PIECE].view(shape.dtype))
 
-        renewed = {name: shape._replace(block=BLOCK) for name, shape in shapes.items() if shape.block == FORMAT_1_BLOCK}
-        return Draft(self.name, self.facts, shapes | renewed, fill)
+        return Draft(self.name, self.facts, shapes, fill)
 
     def _contents(self, without: Collection[str]) -> list[str]:
-        return [name for name in self.arrays if name != CHECKSUMS and name not in without]
+        return [name for name in self.arrays if name not in CHECKED_BYTES and name not in without]
 
 
 def _aligned_bytes(size: int) -> np.ndarray:

@@ -18,6 +18,7 @@ import xxhash
 from h5py import h5a, h5d, h5g, h5o, h5p, h5s, h5t
 
 from kdstore.errors import CorruptIndexError, FormatError, KDStoreError, StorageError
+from kdstore.kernels.arguments import PAGE
 from kdstore.store import manifest, superblock
 from kdstore.store.drafts import Draft
 from kdstore.store.groups import CACHE_LINE, Snapshot
@@ -27,7 +28,6 @@ from kdstore.system import signals
 
 # Format 1.8 has the 48-byte superblock and checksummed metadata.
 _WRITING = {"libver": ("v108", "v108"), "alignment_threshold": 1}
-PAGE = 4096
 PAGED_ARRAY_BYTES = 512 << 10  # from this mean size up, starting each array on a page wastes under a hundredth
 _CHECKSUM = "checksum"
 _LIBRARY_ERRORS = (OSError, KeyError, ValueError, RuntimeError, TypeError, OverflowError, AttributeError)
@@ -222,7 +222,7 @@ def stage(
     base = os.fstat(descriptor).st_size
     previous = Superblock.unpack(old.superblock or b"") if old else None
     overlay = Overlay(descriptor, base, [(0, Superblock(base, previous.root).pack())] if previous else [])
-    # A block that starts on a page takes one page less to read.
+    # So that checking a page of an array reads just one page of the file.
     is_large = sum(draft.nbytes for draft in drafts) > PAGED_ARRAY_BYTES * sum(len(draft.shapes) for draft in drafts)
     with _opened(overlay, "r+" if old else "w", path, PAGE if is_large else CACHE_LINE) as file:
         if old:
@@ -245,7 +245,7 @@ def _rehearse(overlay: Overlay, staged: Staged, drafts: list[Draft], base: int, 
     with _opened(overlay, "r", path) as file:
         is_whole = {name.decode() for name in h5g.open(file.id, b"/")} == {MANIFEST, *staged.entries}
         for draft in drafts:
-            for array, (_, shape, offset, _) in staged.entries[draft.name].arrays.items():
+            for array, (_, shape, offset) in staged.entries[draft.name].arrays.items():
                 found = h5d.open(file.id, f"{draft.name}/{array}".encode()).get_offset()
                 is_whole &= 0 in shape or (found == offset and offset >= base)
         h5d.open(file.id, MANIFEST.encode())

@@ -17,8 +17,6 @@ from kdstore.kernels.arguments import LEAF_SIZE
 FORMAT_VERSION = 2
 MANIFEST = "manifest"
 FEATURES: frozenset[str] = frozenset()  # that a manifest may list under "requires"
-BLOCK = 8 << 10  # bytes under one checksum. Smaller ones take longer to hash, and larger ones to read from a cold file
-FORMAT_1_BLOCK = 256 << 10
 
 
 class Schema(NamedTuple):
@@ -83,30 +81,28 @@ class State(NamedTuple):
 class Shape(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
-    block: int = BLOCK  # a power of two
 
     @property
     def nbytes(self) -> int:
         return np.dtype(self.dtype).itemsize * math.prod(self.shape)
 
-    @property
-    def blocks(self) -> int:
-        return -(-self.nbytes // self.block)
+    def blocks(self, size: int) -> int:
+        return -(-self.nbytes // size)
 
     def place(self, offset: int) -> list[Any]:
         """Return the manifest's description of such an array at `offset` in the file."""
-        return [self.dtype, list(self.shape), offset, self.block]
+        return [self.dtype, list(self.shape), offset]
 
 
 class Entry(NamedTuple):
     """A group as the manifest lists it."""
 
     facts: dict[str, Any]
-    arrays: dict[str, list[Any]]  # name to [dtype, shape, offset in the file, block]; format 1 gives no block
+    arrays: dict[str, list[Any]]  # name to [dtype, shape, offset in the file]
 
     def shape(self, name: str) -> Shape:
-        dtype, shape, _, *block = self.arrays[name]
-        return Shape(dtype, tuple(shape), block[0] if block else FORMAT_1_BLOCK)
+        dtype, shape, _ = self.arrays[name]
+        return Shape(dtype, tuple(shape))
 
     def offset(self, name: str) -> int:
         return self.arrays[name][2]

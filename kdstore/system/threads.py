@@ -47,10 +47,10 @@ class _Share:
             size = (int(min(GROWTH * size, rate * LONGEST_PIECE, fair)) // self._grain + 1) * self._grain
             yield size, left / rate
 
-    def help(self, call: Call, size: int) -> None:
+    def help(self, make_call: Callable[[], Call], size: int) -> None:
         """Run pieces on a thread of its own, and keep any error for the caller."""
         try:
-            for _ in self.pieces(call, size):
+            for _ in self.pieces(make_call(), size):
                 pass
         except BaseException as error:
             self.errors.append(error)
@@ -76,7 +76,7 @@ def share_out(make_call: Callable[[], Call], total: int, workers: int, grain: in
             worthwhile = WORTH_THREADS if turn else WORTH_THREADS * COLD_SLOWDOWN
             if not helpers and seconds_left > worthwhile and not _is_alone(workers):
                 for _ in range(min(workers - 1, (total - share.taken) // grain)):
-                    helper = threading.Thread(target=share.help, args=[make_call(), size])
+                    helper = threading.Thread(target=share.help, args=[make_call, size])
                     with contextlib.suppress(RuntimeError):  # past the system's limit, fewer do the work
                         helper.start()
                         helpers.append(helper)

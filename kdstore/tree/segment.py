@@ -12,13 +12,13 @@ import numpy as np
 
 from kdstore.common.pieces import cuts
 from kdstore.kernels import calls
-from kdstore.kernels.arguments import DAMAGED, FIRST_CHILD, LEAF_BITS, LEAF_SIZE, LEAF_START, TWIG, Tree
+from kdstore.kernels.arguments import DAMAGED, FIRST_CHILD, GATED_ARRAYS, LEAF_BITS, LEAF_SIZE, LEAF_START, TWIG, Tree
 from kdstore.store import columns
 from kdstore.store.groups import Group
 from kdstore.system.threads import share_out
 from kdstore.tree.masks import is_open, leaves_of, listed_slots, unpack_masks
 from kdstore.tree.rows import Rows
-from kdstore.tree.trust import TRUSTED, GatedCall, TreeGate
+from kdstore.tree.trust import SEARCHED_ARRAYS, TRUSTED, GatedTrees, TreeGate
 
 if TYPE_CHECKING:
     from kdstore.tree.columns import ColumnKey, SegmentColumn
@@ -51,8 +51,12 @@ class Segment:
     # The tree
 
     @functools.cached_property
-    def gate(self) -> TreeGate:
-        return TreeGate(self.group)
+    def search_gate(self) -> TreeGate:
+        return TreeGate(self.group, SEARCHED_ARRAYS)
+
+    @functools.cached_property
+    def _for_lookups(self) -> GatedTrees:
+        return GatedTrees([TreeGate(self.group, GATED_ARRAYS)], [self._tree()])
 
     @functools.cached_property
     def live_masks(self) -> np.ndarray:
@@ -63,7 +67,7 @@ class Segment:
         return masks
 
     def _tree(self, leaf_masks: np.ndarray = NO_LEAF_MASKS, node_masks: np.ndarray = NO_NODE_MASKS) -> Tree:
-        """Return the unchecked arrays, for a `GatedCall`."""
+        """Return the unchecked arrays, for `GatedTrees`."""
         arrays = self.group.arrays
         return Tree(
             boxes=arrays["boxes"],
@@ -98,8 +102,8 @@ class Segment:
         if share_out(make_call, total, workers, grain=4096) == DAMAGED:
             raise self.group.damaged("a slot or a node number is out of range")
 
-    def _run_on_tree(self, bind: Callable[[Tree], calls.Call], total: int, workers: int) -> None:
-        self._run(lambda: GatedCall([self.gate], [self._tree()], lambda trees: bind(trees[0])), total, workers)
+    def _run_on_tree(self, bind: Callable[[calls.Forest], calls.Call], total: int, workers: int) -> None:
+        self._run(lambda: self._for_lookups.call(bind), total, workers)
 
     def nodes(self, numbers: slice) -> tuple[np.ndarray, np.ndarray]:
         """Return the boxes and the links of a range of nodes."""

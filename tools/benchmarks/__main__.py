@@ -11,11 +11,22 @@ from benchmarks.harness import Bench
 from benchmarks.report import summarise, write_page
 from kdstore.system.limits import usable_cores
 
-MODULES = ("nearest", "ranges", "building", "tables", "learning", "latency", "commands", "scale")
+MODULES = (
+    "nearest",
+    "ranges",
+    "building",
+    "tables",
+    "learning",
+    "latency",
+    "commands",
+    "checking",
+    "updating",
+    "scale",
+)
 SUITES = {
     name: jobs for module in MODULES for name, jobs in importlib.import_module(f"benchmarks.{module}").SUITES.items()
 }
-ON_REQUEST = {"scale"}  # needs 45 GB of free disk
+ON_REQUEST = {"scale", "update-scale"}  # they need 45 GB and 15 GB of free disk
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
 
@@ -32,7 +43,10 @@ FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 @click.option("--save", type=click.Path(path_type=Path), help="Write the results here, as JSON Lines.")
 @click.option("--publish", type=click.File(), help="Time nothing, but put these saved results in docs/benchmarks.md.")
 def main(suites, quick, data, avx2, only, threads, scratch, save, publish):
-    """Time kdstore beside its peers, with equal threads and checked results. Runs all suites but scale by default."""
+    """Time kdstore beside its peers, with equal threads and checked results.
+
+    The largest suites run only if named.
+    """
     if publish:
         write_page(publish)
         return

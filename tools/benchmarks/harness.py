@@ -41,11 +41,14 @@ class HeapWatch:
         self._thread.start()
         return self
 
+    @staticmethod
+    def now():
+        usage = psutil.Process().memory_info()
+        return (usage.rss - usage.shared) / 1e6
+
     def _watch(self):
-        process = psutil.Process()
         while not self._done.wait(0.01):
-            usage = process.memory_info()
-            self.peak = max(self.peak, (usage.rss - usage.shared) / 1e6)
+            self.peak = max(self.peak, self.now())
 
     def __exit__(self, *_):
         self._done.set()

@@ -1,4 +1,4 @@
-"""Reads some rows of a column from one group. Only their blocks are touched."""
+"""Reads some rows of a column from one group. Only their pages are touched."""
 
 import numpy as np
 import pyarrow as pa

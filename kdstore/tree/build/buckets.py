@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 NODE_ARRAYS = ("boxes", "lowest", "links")
-NODE_BLOCK = 4 << 10  # one page: a cold query reads a block of each node array at every level
 
 
 def nodes_over(count: int) -> int:
@@ -64,7 +63,7 @@ class TreeBuilder:
         nodes, leaves, count = self._top.base + len(self._top.links), self._first_leaf[-1], sum(self._sizes)
         top = {name: getattr(self._top, name) for name in NODE_ARRAYS}
         return {
-            **{name: Shape(array.dtype.str, (nodes, *array.shape[1:]), NODE_BLOCK) for name, array in top.items()},
+            **{name: Shape(array.dtype.str, (nodes, *array.shape[1:])) for name, array in top.items()},
             "points": Shape(self._dtype, (leaves, self._dim, LEAF_SIZE)),
             "ids": Shape(self._id_dtype, (leaves, LEAF_SIZE)),
             "unused": Shape("<u4", (self.slots - count,)),

@@ -1,6 +1,7 @@
 """Runs the nearest-neighbour kernel: over a batch, over the stored points, or for one point at a time."""
 
 import ctypes
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,6 @@ from kdstore.tree.grouping import NO_ORDER, spatial_order
 from kdstore.tree.search.arrays import empty_arrays
 from kdstore.tree.search.scope import Scope
 from kdstore.tree.segment import Segment
-from kdstore.tree.trust import GatedCall
 
 NO_ROWS = np.empty(0, np.int64)
 WAVE = 1 << 21  # queries put in order at a time
@@ -30,18 +30,19 @@ def wanted_for(dim: int, k: int, max_distance: float, eps: float) -> Wanted:
     return Wanted(k, Fixed(lanes), max_distance, 1 / (1 + eps), PATIENCE + k if dim >= SWEEP_DIM else Fixed(0))
 
 
-def _bind(scope: Scope, metric: Metric, wanted: Wanted, batch: Batch) -> GatedCall:
+def _bind(metric: Metric, wanted: Wanted, batch: Batch, forest: calls.Forest) -> calls.Call:
     # A pool isn't sized by the number of points, even if k is larger: a damaged tree can yield more than it has.
     capacity = int(wanted.lanes) or 2 * wanted.k + 3 * LEAF_SIZE
     squad = max(min(MAX_SQUAD, POOLED // capacity), 1)
     size = (squad + 1) * capacity + LEAF_SIZE
     pools = Pools(np.empty(size), np.empty(size, np.int64), squad, capacity)
-    return scope.call(lambda forest: calls.search_nearest(metric, wanted, forest, batch, pools))
+    return calls.search_nearest(metric, wanted, forest, batch, pools)
 
 
 def _run(scope: Scope, metric: Metric, wanted: Wanted, batch: Batch, count: int, workers: int) -> None:
     grain = 1 if 2 * wanted.k > POOLED else MAX_SQUAD
-    if share_out(lambda: _bind(scope, metric, wanted, batch), count, workers, grain):
+    bind = functools.partial(_bind, metric, wanted, batch)
+    if share_out(lambda: scope.gated.call(bind), count, workers, grain):
         raise scope.damaged()
 
 
@@ -108,9 +109,9 @@ class Probe:
         self._distances, self._ids = blank_results(scope, PROBE_QUERIES, wanted.k)
         self._first = self._queries[0], self._distances[0], self._ids[0]
         batch = Batch(self._queries, NO_ORDER, NO_ROWS, Fixed(-1), self._distances, self._ids, unchecked=1)
-        self._gated = _bind(scope, metric, wanted, batch)
-        self._call: Any = self._gated.unchecked  # with the check written out below, which saves a call
-        self._unsure = self._gated.unsure
+        self._watch = scope.gated.new_watch()
+        self._call: Any = _bind(metric, wanted, batch, self._watch.forest)
+        self._checked, self._unsure = self._watch.checked(self._call), self._watch.unsure
 
     def search(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """Return (distances, ids), or None if anything is unusual and needs the general search."""
@@ -118,9 +119,9 @@ class Probe:
             query, distances, ids = self._first
             query[...] = points
             outcome = self._call(_ZERO, _ONE)
-            if self._unsure[0]:
-                self._gated.admit()
+            if self._unsure[0]:  # as `_checked` does, without the cost of another call
+                self._watch.admit()
             return None if outcome else (distances.copy(), ids.copy())
         count = len(points)
         self._queries[:count] = points
-        return None if self._gated(0, count) else (self._distances[:count].copy(), self._ids[:count].copy())
+        return None if self._checked(0, count) else (self._distances[:count].copy(), self._ids[:count].copy())

@@ -78,7 +78,7 @@ class RangeSearch:
             bind = functools.partial(calls.search_ranges, self._metric, regions=self._regions, hits=hits)
             # A few regions may each be huge. Many are dealt in the runs whose walks the kernel shares.
             grain = 1 if self._groups < RUN * RUN else RUN
-            if share_out(lambda: scope.call(bind), self._groups, self._workers, grain):
+            if share_out(lambda: scope.gated.call(bind), self._groups, self._workers, grain):
                 raise scope.damaged()
 
     def count(self) -> np.ndarray:

@@ -1,12 +1,12 @@
 """The trees that one search covers."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 
 from kdstore.errors import CorruptIndexError
 from kdstore.kernels.arguments import LEAF_SIZE, Tree
-from kdstore.kernels.calls import Call, Forest
 from kdstore.tree.segment import LEAVES_PER_SEEK, Segment
-from kdstore.tree.trust import GatedCall
+from kdstore.tree.trust import GatedTrees
 
 # With fewer queries the sort costs more than it saves, and a tree of fewer points stays in the cache anyway.
 QUERIES_WORTH_ORDER, POINTS_WORTH_ORDER = 4096, 1 << 15
@@ -19,9 +19,9 @@ class Scope:
         self.segments, self.trees, self.points = segments, trees, points
         self.tiny = any(segment.tiny for segment in segments)
 
-    def call(self, bind: Callable[[Forest], Call]) -> GatedCall:
-        """Return a kernel's call on these trees, for one thread."""
-        return GatedCall([segment.gate for segment in self.segments], self.trees, lambda trees: bind(Forest(trees)))
+    @functools.cached_property
+    def gated(self) -> GatedTrees:
+        return GatedTrees([segment.search_gate for segment in self.segments], self.trees)
 
     @classmethod
     def live(cls, segments: Sequence[Segment]) -> "Scope":
