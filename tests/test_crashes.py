@@ -18,7 +18,7 @@ import kdstore
 from kdstore.system import disk
 
 SEAM = ["write", "truncate", "sync", "rename"]
-BASE = set(range(400))
+BASE = expected(range(400))
 
 
 def prepare(path):
@@ -36,10 +36,20 @@ def mixed(path):
         index.delete([5, 380, 405])
 
 
+def without(ids, rows=BASE):
+    return {i: row for i, row in rows.items() if i not in ids}
+
+
+def update(ids, **options):
+    """Return a change that sets a column and adds one."""
+    after = {i: (*row[:2], -1, row[3], "new") if i in ids else (*row, None) for i, row in BASE.items()}
+    return Change(lambda path: writer(path, **options).update({"number": -1, "mark": "new"}, list(ids)), BASE, after)
+
+
 class Change(NamedTuple):
     run: object
-    before: set | None
-    after: set
+    before: dict | None
+    after: dict
 
 
 CHANGES = {
@@ -47,12 +57,22 @@ CHANGES = {
     "spilled build": Change(
         lambda path: kdstore.build(path, labelled(range(400)), memory=30_000, workers=1), None, BASE
     ),
-    "overwrite": Change(lambda path: kdstore.build(path, labelled(range(50)), overwrite=True), BASE, set(range(50))),
-    "append": Change(lambda path: writer(path, auto_rebalance=False).append(labelled([400])), BASE, BASE | {400}),
-    "delete": Change(lambda path: writer(path).delete([5, 380]), BASE, BASE - {5, 380}),
-    "transaction": Change(mixed, BASE, set(range(410)) - {5, 380, 405}),
-    "merge": Change(lambda path: writer(path).append(labelled(range(400, 430))), BASE, set(range(430))),
-    "reclaim": Change(lambda path: writer(path).delete(range(200)), BASE, set(range(200, 400))),
+    "overwrite": Change(
+        lambda path: kdstore.build(path, labelled(range(50)), overwrite=True), BASE, expected(range(50))
+    ),
+    "append": Change(
+        lambda path: writer(path, auto_rebalance=False).append(labelled([400])), BASE, expected(range(401))
+    ),
+    "delete": Change(lambda path: writer(path).delete([5, 380]), BASE, without({5, 380})),
+    "transaction": Change(mixed, BASE, without({5, 380, 405}, expected(range(410)))),
+    "merge": Change(lambda path: writer(path).append(labelled(range(400, 430))), BASE, expected(range(430))),
+    "reclaim": Change(lambda path: writer(path).delete(range(200)), BASE, without(range(200))),
+    "patch": update([5, 380]),
+    "spilled update": update(range(0, 400, 2), memory=16_000),
+    "drop": Change(lambda path: writer(path).drop_columns("name"), BASE, {i: row[:3] for i, row in BASE.items()}),
+    "replace": Change(
+        lambda path: writer(path).append(labelled([400]), replace="number < 3"), BASE, expected(range(3, 401))
+    ),
     "rebalance": Change(lambda path: writer(path).rebalance(), BASE, BASE),
 }
 
@@ -148,6 +168,12 @@ class ModelDisk:
                     yield self._applied(inode, [(bytes(len(data)), 0)]), True
 
 
+def with_one_more(index, rows):
+    """Append a row, and return all that there should then be."""
+    [(i, row)] = expected(index.append(labelled([index.next_id]))).items()
+    return rows | {i: (*row, None)[: 2 + len(index.columns)]}
+
+
 def test_a_power_cut_at_any_step_leaves_the_old_state_or_the_new(change, path):
     images = {}
 
@@ -160,7 +186,7 @@ def test_a_power_cut_at_any_step_leaves_the_old_state_or_the_new(change, path):
     final = {image for image, _ in model.outcomes()}
     assert final == {path.read_bytes()}, "once the call returns, nothing is left to chance"
 
-    old, new, copy = change.before and expected(change.before), expected(change.after), path.with_name("crashed.h5")
+    old, new, copy = change.before, change.after, path.with_name("crashed.h5")
     assert (None in images) == (old is None)
     images.pop(None, None)
     for number, (image, is_torn) in enumerate(images.items()):
@@ -171,7 +197,7 @@ def test_a_power_cut_at_any_step_leaves_the_old_state_or_the_new(change, path):
             if not is_torn:
                 assert plain_contents(copy) == rows
             if is_torn or number % 8 == 0:  # the next writer needs no recovery step
-                rows |= expected(index.append(labelled([index.next_id])))
+                rows = with_one_more(index, rows)
                 assert plain_contents(copy) == rows
             index.verify()
 
@@ -179,7 +205,7 @@ def test_a_power_cut_at_any_step_leaves_the_old_state_or_the_new(change, path):
 @pytest.mark.parametrize("failure", ["full disk", "Ctrl-C"])
 def test_a_failure_at_any_step_changes_nothing(change, path, failure):
     original = path.read_bytes() if path.exists() else None
-    old, new = change.before and expected(change.before), expected(change.after)
+    old, new = change.before, dict(change.after)
     for failing in itertools.count():
         steps = itertools.count()
 
@@ -273,7 +299,7 @@ def test_kill_9_at_any_step_leaves_nothing_in_the_way(tmp_path):
         import itertools, pathlib, signal
         from test_crashes import CHANGES, intercepted, prepare
         path = pathlib.Path(path)
-        for name in ["build", "overwrite", "append", "rebalance"]:
+        for name in ["build", "overwrite", "append", "patch", "rebalance"]:
             change, steps = CHANGES[name], []
             prepare(path)
             original = path.read_bytes()
@@ -303,9 +329,9 @@ def test_kill_9_at_any_step_leaves_nothing_in_the_way(tmp_path):
             assert change.before is None
             change.run(path)
         rows = stored(path)
-        assert rows == plain_contents(path) and set(rows) in (change.before, change.after)
+        assert rows == plain_contents(path) and rows in (change.before, change.after)
         with writer(path, timeout=0) as index:
-            rows |= expected(index.append(labelled([index.next_id])))
+            rows = with_one_more(index, rows)
         assert stored(path) == rows and beside(path) == []
     assert len(folders) > 30
 

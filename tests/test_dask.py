@@ -418,7 +418,7 @@ def test_a_changed_shard_or_manifest_is_refused(folder, rng):
 
     with pytest.raises(kdstore.StaleIndexError, match="has changed"):
         sharded.count_within([0, 0, 0], 9).compute()
-    for text in ["{", "[]", *(json.dumps(document | change) for change in ({"version": 2}, {"generation": "../x"}))]:
+    for text in ["{", "[]", *(json.dumps(document | change) for change in ({"version": 3}, {"generation": "../x"}))]:
         manifest.write_text(text)
         with pytest.raises(kdstore.FormatError):
             kdstore.dask.open(folder)

@@ -1,9 +1,12 @@
 """The file is plain HDF5, and other HDF5 software can't make kdstore lose anything."""
 
+import json
+
 import h5py
 import numpy as np
 import pytest
 from storage_checks import (
+    SMALL_MEMORY,
     assert_exact,
     every_type,
     expected,
@@ -102,3 +105,46 @@ def test_a_compressed_file_is_refused_with_the_way_to_mend_it(path):
 
     with pytest.raises(kdstore.FormatError, match="h5repack -f NONE -l CONTI"):
         kdstore.open(path)
+
+
+@pytest.mark.parametrize("value", [7, 2.5, True, "a long name for a tile.laz", np.datetime64("2020-01-01T00:00:00")])
+def test_a_constant_or_missing_column_takes_no_room(path, rng, value):
+    points = rng.random((20_000, 2))
+    bare = kdstore.build(path, points).info()["file_bytes"]
+    values = {"same": np.full(20_000, value), "none": np.ma.masked_array(np.full(20_000, value), True)}
+    index = kdstore.build(path, points, values=values, overwrite=True)
+
+    assert index.info()["file_bytes"] <= bare + 8192
+    assert {row[2:] for row in plain_contents(path).values()} == {(np.array(value).item(), None)}
+    index.append([[0, 0]], values={"same": None, "none": value})
+    index.rebalance()
+    assert stored(path) == plain_contents(path) and stored(path)[20_000][2:] == (None, np.array(value).item())
+
+
+def test_values_that_only_look_the_same_are_not_made_one(path):
+    index = kdstore.build(path, [[0], [1]], values={"zero": [0.0, -0.0], "text": ["", None], "nan": [np.nan, 1]})
+
+    assert np.signbit(index.get([0, 1])["zero"]).tolist() == [False, True]
+    assert [row[2] for row in plain_contents(path).values()] == ["", None]
+
+
+@pytest.mark.parametrize("kinds", [3, 256, 257, 3000])
+def test_repeated_text_is_stored_once(path, rng, kinds):
+    names = [None if i == 5 else f"a rather long name of a file, {i % kinds}" for i in range(30_000)]
+    index = kdstore.build(path, rng.random((30_000, 1)), values={"name": names}, memory=SMALL_MEMORY * 20)
+
+    assert (
+        [row[1] for _, row in sorted(plain_contents(path).items())]
+        == names
+        == index.get(range(30_000))["name"].tolist()
+    )
+    assert index.count_within([0], 2, where=f"name == '{names[1]}'") == names.count(names[1])
+    assert kinds > 257 or path.stat().st_size < 30_000 * 25
+
+
+def test_the_version_stands_where_every_release_looks_for_it(path):
+    kdstore.build(path, [[0, 0]])
+    with h5py.File(path, "r") as file:
+        manifest = json.loads(file["manifest"][()].tobytes())
+
+    assert (manifest["format"], manifest["version"]) == ("kdstore", 2)

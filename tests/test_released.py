@@ -84,3 +84,20 @@ def test_a_dask_set_opens_whole(is_pickled):
     everything = sharded.within(query, np.inf).to_dataframe().compute()
     found = everything.astype(object).where(everything.notna(), None).itertuples(index=False)
     assert {row[1]: tuple(row[3:]) for row in found} == rows
+
+
+@pytest.mark.parametrize("change", ["append", "update"])
+def test_a_file_says_when_it_becomes_format_2_and_not_before(caplog, change):
+    before, index = Path("format1_earth.h5").read_bytes(), kdstore.open("format1_earth.h5", "r+")
+    caplog.set_level("INFO", "kdstore")
+    rows = contents(index)
+    index.delete([])
+    assert index.info()["format_version"] == 1 and Path(index.path).read_bytes() == before and not caplog.text
+
+    if change == "append":
+        rows |= expected(index.append(samples.on_earth([661])), samples.on_earth)
+    else:
+        index.update({"name": "new"}, [1])
+        rows[1] = (*rows[1][:3], "new")
+    assert index.info()["format_version"] == 2 and caplog.text.count("now in format 2") == 1
+    assert stored(index.path) == plain_contents(index.path) == rows

@@ -15,16 +15,18 @@ from storage_checks import beside, contents, expected, labelled, plain_contents
 import kdstore
 
 FILTERS = {
-    "number >= 0": lambda i, x, y, number, name: True,
-    "x < 3": lambda i, x, y, number, name: x < 3,
-    "id > 20 and y >= 20": lambda i, x, y, number, name: i > 20 and y >= 20,
-    "name != 'né 1' and x > 20": lambda i, x, y, number, name: name not in (None, "né 1") and x > 20,
-    "number in [0, 1, 33, 34]": lambda i, x, y, number, name: number in (0, 1, 33, 34),
+    "number >= 0": lambda i, x, y, number, name, *_: True,
+    "x < 3": lambda i, x, y, number, name, *_: x < 3,
+    "id > 20 and y >= 20": lambda i, x, y, number, name, *_: i > 20 and y >= 20,
+    "name != 'né 1' and x > 20": lambda i, x, y, number, name, *_: name not in (None, "né 1") and x > 20,
+    "number in [0, 1, 33, 34]": lambda i, x, y, number, name, *_: number in (0, 1, 33, 34),
 }
 steps = st.one_of(
     st.tuples(st.just("append"), st.sampled_from([1, 1, 0, 2, 31, 33, 300])),
     st.tuples(st.just("delete"), st.lists(st.integers(0, 10**6), max_size=12)),
-    st.tuples(st.just("where"), st.sampled_from(list(FILTERS))),
+    st.tuples(st.sampled_from(["where", "replace", "mark"]), st.sampled_from(list(FILTERS))),
+    st.tuples(st.just("update"), st.lists(st.integers(0, 10**6), max_size=12)),
+    st.tuples(st.just("drop"), st.none()),
 )
 
 
@@ -43,21 +45,49 @@ class History(RuleBasedStateMachine):
     @initialize(count=st.sampled_from([0, 1, 40, 700]), on_disk=st.sampled_from([True, True, False]))
     def build(self, count, on_disk):
         self.index = kdstore.build(self.path if on_disk else None, labelled(range(count)))
-        self.rows, self.next_id, self.reader = expected(range(count)), count, None
+        self.rows, self.next_id, self.has_mark, self.reader = expected(range(count)), count, False, None
 
     def apply(self, kind, argument):
-        if kind == "append":
-            ids = range(self.next_id, self.next_id + argument)
-            assert self.index.append(labelled(ids)) == ids
-            self.rows, self.next_id = self.rows | expected(ids), ids.stop
-            return
-        if kind == "delete":
-            ids = [number % self.next_id for number in argument if self.next_id]
-            count = self.index.delete(ids)
-        else:
-            ids, count = self.matching(argument), self.index.delete(where=argument)
-        assert count == len(self.rows.keys() & ids)
-        self.rows = {i: self.rows[i] for i in self.rows.keys() - ids}
+        getattr(self, f"apply_{kind}")(argument)
+
+    def apply_append(self, count, replace=None):
+        ids = range(self.next_id, self.next_id + count)
+        assert self.index.append(labelled(ids), replace=replace) == ids
+        self.rows = self.rows | {i: (*row, None) if self.has_mark else row for i, row in expected(ids).items()}
+        self.next_id = ids.stop
+
+    def apply_replace(self, where):
+        self.forget(self.matching(where))
+        self.apply_append(3, where)
+
+    def apply_delete(self, numbers):
+        ids = [number % self.next_id for number in numbers if self.next_id]
+        assert self.index.delete(ids) == self.forget(ids)
+
+    def apply_where(self, where):
+        assert self.index.delete(where=where) == self.forget(self.matching(where))
+
+    def forget(self, ids):
+        before, self.rows = self.rows, {i: self.rows[i] for i in self.rows.keys() - ids}
+        return len(before) - len(self.rows)
+
+    def apply_update(self, numbers):
+        live = sorted(self.rows)
+        new = {live[n % len(live)]: (n % 40, [None, "né 1", str(n)][n % 3]) for n in numbers if live}
+        values = {"number": [number for number, _ in new.values()], "name": [name for _, name in new.values()]}
+        assert self.index.update(values, list(new)) == len(new)
+        self.rows = self.rows | {i: self.rows[i][:2] + pair + self.rows[i][4:] for i, pair in new.items()}
+
+    def apply_mark(self, where):
+        ids = self.matching(where)
+        assert self.index.update({"mark": where}, where=where) == len(ids)
+        rows = self.rows if self.has_mark else {i: (*row, None) for i, row in self.rows.items()}
+        self.rows, self.has_mark = rows | {i: (*rows[i][:4], where) for i in ids}, True
+
+    def apply_drop(self, _):
+        if self.has_mark:
+            self.index.drop_columns("mark")
+            self.rows, self.has_mark = {i: row[:4] for i, row in self.rows.items()}, False
 
     def matching(self, where):
         return sorted(i for i, row in self.rows.items() if where is None or FILTERS[where](i, *row))
@@ -68,7 +98,7 @@ class History(RuleBasedStateMachine):
 
     @rule(many=st.lists(steps, max_size=5), abandon=st.booleans())
     def transaction(self, many, abandon):
-        before = self.rows, self.next_id
+        before = self.rows, self.next_id, self.has_mark
         try:
             with self.index.transaction():
                 for step in many:
@@ -77,7 +107,7 @@ class History(RuleBasedStateMachine):
                 if abandon:
                     raise AbandonedError
         except AbandonedError:
-            self.rows, self.next_id = before
+            self.rows, self.next_id, self.has_mark = before
 
     @rule()
     def rebalance(self):
@@ -126,4 +156,4 @@ class History(RuleBasedStateMachine):
 
 
 TestHistory = History.TestCase
-TestHistory.settings = settings(max_examples=40, stateful_step_count=25)
+TestHistory.settings = settings(max_examples=50, stateful_step_count=25)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kdstore.io.model import Chunk, Layout
 from kdstore.io.stream import Source, read
-from kdstore.io.text.options import TextOptions
+from kdstore.io.text_options import TextOptions
 
 if TYPE_CHECKING:
     from kdstore.io.columns.conversion import conform

@@ -13,7 +13,7 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from kdstore.errors import InputError
-from kdstore.io.text.options import TextOptions
+from kdstore.io.text_options import TextOptions
 
 if TYPE_CHECKING:
     import pyarrow as pa

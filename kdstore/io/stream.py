@@ -17,7 +17,7 @@ from kdstore.io.arrays import array_layout, as_array, is_ready, to_float64
 from kdstore.io.inputs import is_many, is_path, open_part, refuse_overwriting
 from kdstore.io.layout import AXES, choose, column_named
 from kdstore.io.model import ArrayPart, Chunk, Coords, Layout, Part, ReadRequest, RowNamer, TablePart, row_namer, spans
-from kdstore.io.text.options import UNSTATED, TextOptions
+from kdstore.io.text_options import UNSTATED, TextOptions
 from kdstore.io.values import Values
 
 _FROM_ZERO = row_namer()

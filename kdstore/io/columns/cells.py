@@ -19,7 +19,7 @@ from kdstore.io.arrays import EXACT_LIMIT, holds_integer, inexact, inexact_coord
 from kdstore.io.columns.dates import KNOWN_DATE, UNCLEAR_DATE, as_iso
 from kdstore.io.columns.types import TEXT
 from kdstore.io.model import Cells, RowError, RowNamer
-from kdstore.io.text.options import PLACEHOLDERS, spelt
+from kdstore.io.text_options import PLACEHOLDERS, spelt
 
 _BOOL = r"(?i:true|false)"
 _TIME = r"[T ]\d\d?:\d\d(:\d\d(\.\d{1,9})?)?"

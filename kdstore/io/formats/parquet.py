@@ -52,7 +52,7 @@ def open_parquet(path: str, request: ReadRequest, stack: ExitStack) -> TablePart
         [*axes, *names],
         lambda *wanted: _batches(file, request, column, axes, *wanted),
         rows,
-        f"Parquet, {rows:,} rows" + f", points in {show(column)}" * bool(width),
+        f"Parquet, {rows:,} rows, points in {show(column)}" if width else f"Parquet, {rows:,} rows",
         declared=declared if width else None,
         geometry=column,
     )
@@ -92,7 +92,7 @@ def _named_points(schema: pa.Schema, request: ReadRequest) -> str | None:
 def _implied_points(schema: pa.Schema, request: ReadRequest) -> str | None:
     """Return the column of points in a file with no metadata on it, if its name tells."""
     stored = request.like.names if request.like and request.like.names else [""]
-    usual = ["geometry", "geom", "wkb", "xyz", "xy"] * (not conventional_sets(schema.names))
+    usual = [] if conventional_sets(schema.names) else ["geometry", "geom", "wkb", "xyz", "xy"]
     names = [find(name, schema.names) for name in [stored[0].rpartition("_")[0], *usual] if name]
     return next((name for name in names if name and geometry.holds_points(schema.field(name).type)), None)
 

@@ -12,7 +12,7 @@ import webencodings
 from kdstore.common.messages import show
 from kdstore.errors import InputError
 from kdstore.io.model import LineError, ReadRequest
-from kdstore.io.text.options import spelt
+from kdstore.io.text_options import spelt
 
 MAX_RECORD_BYTES = 1 << 20
 LINE_END = r"(?:\r\n?+|\n)"

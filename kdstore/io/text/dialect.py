@@ -13,8 +13,8 @@ from kdstore.io.layout import names_coordinates
 from kdstore.io.model import ReadRequest
 from kdstore.io.tables import check_names
 from kdstore.io.text.exported import exported_names
-from kdstore.io.text.options import PLACEHOLDERS
 from kdstore.io.text.syntax import COMMENT, COUNT, DELIMITERS, Syntax
+from kdstore.io.text_options import PLACEHOLDERS
 
 _SAMPLE_ROWS = 200
 _SAMPLE_CELLS = 10_000  # a few wide rows tell as much as many narrow ones

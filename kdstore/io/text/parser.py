@@ -22,8 +22,8 @@ from kdstore.io.model import Cells, LineError, RawChunk, ReadRequest, spans
 from kdstore.io.text.decoding import MAX_RECORD_BYTES, count_lines, too_long
 from kdstore.io.text.dialect import Dialect, with_mark
 from kdstore.io.text.exported import are_quoted, unescaped
-from kdstore.io.text.options import NO_QUOTE, spelt
 from kdstore.io.text.syntax import COMMENT, COUNT, pattern
+from kdstore.io.text_options import NO_QUOTE, spelt
 
 _TOTAL = re.compile(rb"\W*(grand )?(total|sum)", re.IGNORECASE)
 _TOTAL_ERROR = 1e-4  # a spreadsheet shows its sums rounded
@@ -38,7 +38,7 @@ def text_batches(
     blocks: Iterator[bytes], dialect: Dialect, request: ReadRequest, coordinates: Sequence[str], others: Sequence[str]
 ) -> Iterator[RawChunk]:
     """Parse `blocks`, the lines that follow the `dialect.skip` first."""
-    parser = _Parser(dialect, request, coordinates, others)
+    parser = _BlockParser(dialect, request, coordinates, others)
     for block in parser.record_blocks(blocks):
         yield from parser.parse(block)
     rows = parser.rows
@@ -52,7 +52,7 @@ def text_batches(
         yield RawChunk({name: Cells(pa.nulls(0, pa.string()), ".") for name in (*coordinates, *others)})
 
 
-class _Parser:
+class _BlockParser:
     def __init__(
         self, dialect: Dialect, request: ReadRequest, coordinates: Sequence[str], others: Sequence[str]
     ) -> None:

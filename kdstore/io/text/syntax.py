@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kdstore.io.text.decoding import LINE_END
-from kdstore.io.text.options import NO_QUOTE
+from kdstore.io.text_options import NO_QUOTE
 
 DELIMITERS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars", " ": "spaces"}  # ties go to the first
 COMMENT = re.compile(r"//|%|#(?!N/A$|[A-Z/0]+[!?]$)")  # but not a spreadsheet's #N/A or #DIV/0!
