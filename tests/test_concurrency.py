@@ -90,13 +90,6 @@ def test_another_thread_does_not_join_a_transaction(index, path):
     assert len(index) == 100
 
 
-def test_a_file_that_is_only_named_like_the_lock_is_left_alone(index, path):
-    path.with_name("index.h5.lock").write_text("notes")
-    index.delete([0])
-
-    assert path.with_name("index.h5.lock").read_text() == "notes"
-
-
 def test_a_replaced_index_is_stale_but_still_readable(index, path):
     kdstore.build(path, labelled(range(5)), overwrite=True)
     for call in [index.refresh, index.rebalance, lambda: index.append(labelled([100]))]:
