@@ -2,11 +2,15 @@
 
 import contextlib
 import os
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
 _ACL = "system.posix_acl_access"
 _OWNER_BITS, _READ = 0o700, 0o4
+_ACL_VERSION_BYTES, _ENTRY = 4, struct.Struct("<HHI")  # an entry has a tag, three bits, and a user's or a group's id
+_OWNER, _USER, _OWN_GROUP, _GROUP, _MASK, _OTHERS = 1, 2, 4, 8, 16, 32  # the tags, in the order that an ACL needs
+_NO_ID = 0xFFFFFFFF
 
 
 class Access(NamedTuple):
@@ -54,6 +58,10 @@ def pass_on(descriptor: int, usual_mode: int, replaced: Access | None, sources: 
         _imitate(descriptor, model, is_replacement=replaced is not None)
     own, mode = access_of(descriptor), replaced.mode if replaced else usual_mode
     assert own is not None
+    if replaced and replaced.acl and not sources and (own.owner, own.group) != (replaced.owner, replaced.group):
+        with contextlib.suppress(OSError):
+            os.setxattr(descriptor, _ACL, _handed_over(replaced, own.group))
+            return
     for limit in limits:
         has_same_classes = limit.group == own.group and _named_entries(limit) == _named_entries(own)
         mode &= ~0o77 | (limit.mode if has_same_classes else limit.anybody << 3 | limit.anybody)
@@ -77,6 +85,24 @@ def _imitate(descriptor: int, model: Access, is_replacement: bool) -> None:
     if is_replacement:
         with contextlib.suppress(OSError):
             os.fchown(descriptor, model.owner, -1)
+
+
+def _handed_over(old: Access, group: int) -> bytes:
+    """Return an ACL for a file with another owner and in `group`. It names the old ones, so they aren't shut out."""
+    assert old.acl is not None
+    mask, others = old.mode >> 3 & 0o7, old.mode & 0o7
+    entries = {(tag, who): bits & mask for tag, bits, who in _ENTRY.iter_unpack(old.acl[_ACL_VERSION_BYTES:])}
+    entries[_OWNER, _NO_ID] = entries[_USER, old.owner] = old.mode >> 6 & 0o7
+    entries[_OTHERS, _NO_ID] = others
+    if group != old.group:
+        entries[_GROUP, old.group] = entries.get((_GROUP, old.group), 0) | entries[_OWN_GROUP, _NO_ID]
+        # A member of the new group was among the others, or in any of the named groups.
+        entries[_OWN_GROUP, _NO_ID] = others
+        for bits in [bits for (tag, _), bits in entries.items() if tag == _GROUP]:
+            entries[_OWN_GROUP, _NO_ID] &= bits
+    entries[_MASK, _NO_ID] = mask | entries[_USER, old.owner]
+    packed = (_ENTRY.pack(tag, bits, who) for (tag, who), bits in sorted(entries.items()))
+    return old.acl[:_ACL_VERSION_BYTES] + b"".join(packed)
 
 
 def _named_entries(access: Access) -> bytes:
