@@ -210,6 +210,14 @@ class Neighbors(Records):
         own_ids = None if self._own_ids is None else self._own_ids[rows]
         return type(self)(self._snapshot, self.distances[rows], self.ids[rows], own_ids, self._first + rows.start)
 
+    def _divisible(self) -> Records:
+        """Return a result with the same table, whose `pieces` may also part the neighbours of a single query."""
+        if self._rows != 1:
+            return self
+        queries, ids, distances = self._leading_columns().values()
+        matches = Matches(self._snapshot, np.array([0, len(ids)]), ids, distances, int(queries[0]))
+        return matches._read_with(self._workers)
+
     @property
     def found(self) -> np.ndarray:
         return self.ids != MISSING
@@ -326,5 +334,7 @@ class Pairs:
         """Return distances as a SciPy CSR array at (left, right). Within one index, it is symmetric."""
         if not self._is_own:
             return _sparse(self.distances, self.left, self.right, self._shape)
-        rows, columns = np.concatenate([self.left, self.right]), np.concatenate([self.right, self.left])
-        return _sparse(np.tile(self.distances, 2), rows, columns, self._shape)
+        with _room_for(2 * (LEADING_BYTES + SPARSE_ENTRY_BYTES) * len(self), f"{2 * len(self):,} sparse entries"):
+            rows, columns = np.concatenate([self.left, self.right]), np.concatenate([self.right, self.left])
+            values = np.tile(self.distances, 2)
+        return _sparse(values, rows, columns, self._shape)

@@ -62,7 +62,8 @@ def nearest(
         for piece in at_least_one(pieces, lambda: index.nearest(typed_points(index, []))):
             asked += len(piece)
             matched += int(np.count_nonzero(piece.ids[:, 0] != kdstore.MISSING))
-            yield from _tables([piece], columns)
+            parts = piece.pieces(None if columns == EVERY else columns)
+            yield from _tables((part._divisible() for part in parts), columns)
 
     if own:
         pieces = [index.self_nearest(**options)] if sort else index.iter_self_nearest(**options)
