@@ -266,3 +266,19 @@ def test_filters_work_on_the_globe(rng, strategy):
 
     found = world.index.nearest({"lat": points[:20, 0], "lon": points[:20, 1]}, 5, where="latitude > 70")
     assert_neighbors(found, world.only(points[:, 0] > 70), points[:20], 5, sphere=brute.EARTH_RADIUS)
+
+
+@pytest.mark.parametrize("where", ["Classification == 2", "`Point Source` == 7", "size_µm > 2", "SIZE_µM > 2", "X > 0"])
+def test_a_filter_takes_the_spellings_that_keep_does(where):
+    table = {"x": [0, 1], "y": [0, 0], "classification": [1, 2], "point_source": [6, 7], "size_µm": [1, 3]}
+    index = kdstore.build(None, table, keep=["Classification", "Point Source", "size_µm"])
+
+    assert index.within([0, 0], 9, where=where).ids.tolist() == [1]
+
+
+def test_a_spelling_that_fits_two_columns_is_refused():
+    index = kdstore.build(None, {"x": [0, 1], "y": [0, 0], "Mag": [1, 2], "mag": [2, 1]})
+
+    assert index.within([0, 0], 9, where="Mag == 2").ids.tolist() == [1]
+    with pytest.raises(kdstore.KDStoreError, match="'MAG'"):
+        index.delete(where="MAG == 2")

@@ -95,3 +95,15 @@ def test_where_filters_both_ends_within_one_index_and_one_end_of_a_join(rng):
 def test_indexes_in_different_spaces_do_not_join(points, options):
     with pytest.raises(kdstore.InputError, match="same space|differently"):
         kdstore.build(None, {"x": [0], "y": [0]}).pairs(1, kdstore.build(None, points, **options))
+
+
+@pytest.mark.filterwarnings("ignore:Precomputed sparse input was not sorted")
+def test_sparse_pairs_give_dbscan_the_clusters_of_the_points(rng):
+    from sklearn.cluster import DBSCAN
+
+    points = rng.random((1500, 2))
+    points[:50] = points[50:100]  # a distance of zero is a link too
+    graph = kdstore.build(None, points).pairs(0.02).to_sparse()
+
+    found = DBSCAN(0.02, min_samples=3, metric="precomputed").fit_predict(graph)
+    assert found.tolist() == DBSCAN(0.02, min_samples=3).fit_predict(points).tolist()

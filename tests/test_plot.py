@@ -1,4 +1,5 @@
 import sys
+from xml.etree import ElementTree
 
 import brute
 import matplotlib
@@ -174,3 +175,15 @@ def test_without_matplotlib_the_error_names_the_extra(monkeypatch, tmp_path):
 
     with pytest.raises(kdstore.MissingExtraError, match=r"kdstore\[plot\]"):
         save(kdstore.build(None, TEXTBOOK), tmp_path / "a.png")
+
+
+@pytest.mark.parametrize("odd", ["\x01", "\x1b[2J", "\x0b", "\ufffe", "\uffff", "<&>", "-->"])
+@pytest.mark.parametrize("fonttype", ["path", "none"])
+@pytest.mark.filterwarnings("ignore:Glyph")
+def test_an_svg_is_valid_xml_whatever_the_names(tmp_path, odd, fonttype):
+    names = [f"east{odd}", f"{odd}north"]
+    index = kdstore.build(None, dict(zip(names, TEXTBOOK.T, strict=True)), coords=names)
+    with matplotlib.rc_context({"svg.fonttype": fonttype}):
+        save(index, tmp_path / "tree.svg")
+
+    assert ElementTree.parse(tmp_path / "tree.svg").getroot().tag.endswith("svg")

@@ -175,3 +175,15 @@ def test_get_refuses_a_range_that_no_index_could_hold(index):
 def test_an_unknown_column_is_a_key_error_that_lists_the_known_ones(index):
     with pytest.raises(KeyError, match="'nome'.*'name'"):
         index.nearest([0, 0])["nome"]
+
+
+def test_sparse_arrays_have_32_bit_indices(index):
+    for result in [index.pairs(9), index.self_nearest(), index.within([0, 0], 9), index.in_box([0, 0], [9, 9])]:
+        graph = result.to_sparse()
+        assert graph.indices.dtype == graph.indptr.dtype == np.int32
+
+
+def test_iterating_over_rows_is_a_type_error_that_says_what_to_use(index):
+    for result in [index.within([0, 0], 9), index.in_box([0, 0], [9, 9]), index.get([0])]:
+        with pytest.raises(TypeError, match="to_pandas"):
+            list(result)

@@ -1,0 +1,78 @@
+"""What an index asks of the system: no descriptors to keep, and no reading ahead for a few queries."""
+
+import os
+
+import numpy as np
+import pytest
+from storage_checks import finish, labelled, start
+
+import kdstore
+
+
+@pytest.mark.parametrize(
+    ("limit", "count", "step"),
+    [(1024, 2000, "index = kdstore.open(path)"), (64, 100, "index.append(labelled([100 + number]))")],
+    ids=["open", "commit"],
+)
+def test_more_results_can_be_kept_than_files_can_be_open(path, limit, count, step):
+    kdstore.build(path, labelled(range(100)))
+    script = f"""
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, ({limit}, {limit}))
+        index, kept = kdstore.open(path, "r+"), []
+        for number in range({count}):
+            {step}
+            kept.append(index.get([number % 100]))
+        print(sum(result["number"][0] == number % 100 for number, result in enumerate(kept)))
+    """
+    assert finish(start(script, path)) == f"{count}\n"
+
+
+def maps_of(path):
+    """Return the size of each map of a file, and whether the system has been told not to read ahead in it."""
+    maps, is_ours = [], False
+    with open("/proc/self/smaps") as lines:
+        for name, *fields in map(str.split, lines):
+            if not name.endswith(":"):
+                is_ours = fields[-1] == str(path)
+            elif name == "Size:":
+                size = int(fields[0]) << 10
+            elif name == "VmFlags:" and is_ours:
+                maps.append((size, "rr" in fields))
+    return maps
+
+
+needs_smaps = pytest.mark.skipif(not os.path.exists("/proc/self/smaps"), reason="needs Linux's list of maps")
+
+
+@needs_smaps
+@pytest.mark.parametrize("appended", [1, 20_000])
+@pytest.mark.parametrize(
+    "search",
+    [
+        lambda index, queries: index.nearest(queries, 3),
+        lambda index, queries: index.nearest(queries, 3).points,
+        lambda index, queries: index.within(queries, 1e-3),
+    ],
+    ids=["nearest", "points", "within"],
+)
+def test_a_small_segment_does_not_make_a_few_queries_read_ahead_in_a_large_one(path, rng, appended, search):
+    with kdstore.build(path, rng.random((1_000_000, 2))) as writer:
+        writer.append(rng.random((appended, 2)))
+    index = kdstore.open(path)
+    search(index, rng.random((20, 2)))
+    assert sum(size for size, is_random in maps_of(path) if not is_random) < 1 << 20
+
+    index.nearest(rng.random((50_000, 2)))
+    assert not max(maps_of(path))[1]
+
+
+@needs_smaps
+def test_a_file_is_unmapped_with_the_last_result_that_uses_it(path):
+    kdstore.build(path, labelled(range(100)))
+    with kdstore.open(path) as index:
+        result = index.nearest(np.zeros((1, 2)))
+    assert result["number"].tolist() == [[0]] and maps_of(path)
+
+    del result
+    assert not maps_of(path)
