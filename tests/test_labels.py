@@ -77,3 +77,35 @@ def test_a_row_of_a_frame_is_the_values_of_one_point_only():
 
     with pytest.raises(kdstore.InputError, match="must map names to columns"):
         kdstore.build(None, np.zeros((2, 2)), values=pd.Series({"paris": 1, "rome": 2}))
+
+
+def test_radii_are_aligned_with_labelled_queries_and_refused_with_plain_ones():
+    index, radii = kdstore.build(None, FRAME), SORTED["size"] * 11
+    wanted = index.count_within(XY.to_numpy(), radii.sort_index().to_numpy()).tolist()
+
+    assert index.count_within(XY, radii).tolist() == index.within(XY, radii).counts.tolist() == wanted
+    assert next(index.iter_within(dict(XY), radii)).counts.tolist() == wanted
+    with pytest.raises(kdstore.InputError, match="radius has the pandas labels"):
+        index.within(XY.to_numpy(), radii)
+    with pytest.raises(kdstore.InputError, match="iterator.*to_numpy"):
+        index.within(iter([SORTED]), radii.sort_index())
+
+
+@pytest.mark.parametrize(
+    "form", [pd.DataFrame.copy, dict, lambda frame: [frame[:1], frame[1:]], lambda frame: iter([frame])]
+)
+def test_high_corners_are_aligned_with_labelled_low_ones_and_refused_with_plain_ones(form):
+    index, high = kdstore.build(None, FRAME), form(SORTED[["x", "y"]] + 100)
+    low, exact = XY, form(SORTED[["x", "y"]])
+
+    assert index.in_box(low, exact).ids.tolist() == [0, 1, 2, 3]
+    assert index.in_box(form(SORTED[["x", "y"]]), XY).ids.tolist() == SORTED.index.tolist()
+    with pytest.raises(kdstore.InputError, match="high has the pandas labels"):
+        index.count_in_box(low.to_numpy(), high)
+
+
+@pytest.mark.parametrize("points", [FRAME, XY.to_numpy()], ids=["named", "plain"])
+def test_the_axes_of_one_box_are_matched_by_label(points):
+    low, high = pd.Series({"x": 0, "y": 0}), pd.Series({"y": 25, "x": 2.5})
+
+    assert kdstore.build(None, points).in_box(low, high, sort=True).ids.tolist() == [0, 1, 2]

@@ -126,9 +126,8 @@ class Searches:
         workers: int | None = None,
     ) -> Matches:
         """Find the points within `radius`, one value or one per query. `sort` orders by distance, then id."""
-        view = self._view
-        request = RangeRequest(view, where, workers, sort)
-        [balls] = request.balls(view.read_queries(points, coords), radius, p, whole=True)
+        request = RangeRequest(self._view, where, workers, sort)
+        [balls] = request.balls(request.centres(points, coords, radius), radius, p, whole=True)
         return request.collect(balls, "iter_within or count_within")
 
     def iter_within(
@@ -143,9 +142,10 @@ class Searches:
         workers: int | None = None,
     ) -> Iterator[Matches]:
         """Like `within`, in pieces of bounded size. A query's hits may span pieces, each sorted by itself."""
-        view = self._view
-        request = RangeRequest(view, where, workers, sort)
-        return _in_pieces(request.stream(request.balls(view.read_queries(points, coords), radius, p, whole=False)))
+        request = RangeRequest(self._view, where, workers, sort)
+        return _in_pieces(
+            request.stream(request.balls(request.centres(points, coords, radius), radius, p, whole=False))
+        )
 
     def count_within(
         self,
@@ -158,8 +158,8 @@ class Searches:
         workers: int | None = None,
     ) -> np.ndarray:
         """Count the points within `radius` of each query."""
-        view = self._view
-        request, source = RangeRequest(view, where, workers), view.read_queries(points, coords)
+        request = RangeRequest(self._view, where, workers)
+        source = request.centres(points, coords, radius)
         counts = request.count(request.balls(source, radius, p, whole=False))
         return counts[0] if source.single else counts
 
@@ -174,9 +174,8 @@ class Searches:
         workers: int | None = None,
     ) -> Matches:
         """Find the points in one box or many. `inf` leaves a side open, and `sort` orders by id."""
-        view = self._view
-        request = RangeRequest(view, where, workers, sort)
-        boxes = request.boxes(view.read_queries(low, coords), high, coords)
+        request = RangeRequest(self._view, where, workers, sort)
+        boxes = request.boxes(request.corners(low, coords), high, coords)
         return request.collect(boxes, "iter_in_box or count_in_box")
 
     def iter_in_box(
@@ -190,17 +189,16 @@ class Searches:
         workers: int | None = None,
     ) -> Iterator[Matches]:
         """Like `in_box`, in pieces of bounded size. A box's hits may span pieces, each sorted by itself."""
-        view = self._view
-        request = RangeRequest(view, where, workers, sort)
-        boxes = request.boxes(view.read_queries(low, coords), high, coords)
+        request = RangeRequest(self._view, where, workers, sort)
+        boxes = request.boxes(request.corners(low, coords), high, coords)
         return _in_pieces(request.stream([boxes]))
 
     def count_in_box(
         self, low: Any, high: Any, *, coords: Any = None, where: Where = None, workers: int | None = None
     ) -> np.ndarray:
         """Count the points in each box."""
-        view = self._view
-        request, lows = RangeRequest(view, where, workers), view.read_queries(low, coords)
+        request = RangeRequest(self._view, where, workers)
+        lows = request.corners(low, coords)
         counts = request.count([request.boxes(lows, high, coords)])
         return counts[0] if lows.single else counts
 

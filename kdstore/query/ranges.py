@@ -1,6 +1,7 @@
 """Radius and box requests: checked once, then counted, collected or streamed."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from kdstore.common.labels import aligned, is_pandas
 from kdstore.errors import InputError
 from kdstore.filter.selection import Selection
 from kdstore.io import Chunk, Source
+from kdstore.io.inputs import is_many
 from kdstore.io.model import row_namer
 from kdstore.kernels.arguments import Metric, Regions
 from kdstore.results import Matches
@@ -36,6 +38,15 @@ class RangeRequest:
     def __init__(self, view: View, where: Any, workers: Any, sort: Any = False) -> None:
         self._view, self._workers, self._sort = view, options.worker_count(workers), options.flag("sort", sort)
         self._selection = Selection(view, where, self._workers)
+
+    def centres(self, points: Any, coords: Any, radius: Any) -> Source:
+        """Open the queries that `radius` is for."""
+        if isinstance(points, Iterator) and is_pandas(radius, "Series"):
+            raise InputError(
+                "radius has pandas labels, but those of an iterator's queries can't be seen beforehand; pass the "
+                "queries as a list, or radius.to_numpy() if its rows are in their order"
+            )
+        return self._view.read_queries(points, coords)
 
     def balls(self, source: Source, radius: Any, p: Any, whole: bool) -> Iterator[Areas]:
         """Check the arguments now, and return the balls: all together if `whole`, or else as they are read."""
@@ -66,13 +77,23 @@ class RangeRequest:
         check_count(source.rows)
         return areas()
 
+    def corners(self, points: Any, coords: Any) -> Source:
+        """Open one side's corners. They will all be held, so an iterator of frames is listed, to show its labels."""
+        if isinstance(points, Iterator) and is_many(points):
+            first = list(itertools.islice(points, 1))
+            points = itertools.chain(first, points)
+            if first and is_pandas(first[0], "DataFrame"):
+                points = [part.copy() if hasattr(part, "copy") else part for part in points]  # it may use one again
+        return self._view.read_queries(points, coords)
+
     def boxes(self, low: Source, high: Any, coords: Any) -> Areas:
-        if isinstance(high, Mapping):
-            high = {name: aligned(side, low.labels, "high", "the low corners") for name, side in high.items()}
-        elif is_pandas(high, "DataFrame"):
-            high = aligned(high, low.labels, "high", "the low corners")
-        high = self._view.read_queries(high, coords)
-        corners = [Chunk(np.concatenate([chunk.points for chunk in side]), None, row_namer()) for side in (low, high)]
+        high = self.corners(high, coords)
+        first, second = (np.concatenate([chunk.points for chunk in side]) for side in (low, high))
+        if high.labels is not None:
+            import pandas as pd
+
+            second = aligned(pd.DataFrame(second, high.labels), low.labels, "high", "the low corners").to_numpy()
+        corners = [Chunk(np.ascontiguousarray(points), None, row_namer()) for points in (first, second)]
         lows, highs, exact = self._view.space.boxes(*corners)
         return Areas(self._view.space.metric(None), regions_of(lows, highs), exact)
 
