@@ -76,3 +76,17 @@ def test_a_file_is_unmapped_with_the_last_result_that_uses_it(path):
 
     del result
     assert not maps_of(path)
+
+
+@needs_smaps
+def test_running_out_of_room_for_maps_says_what_to_do(path, rng):
+    kdstore.build(path, rng.random((100_000, 2)))
+    script = """
+        import psutil, resource
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (1 << 20), -1))
+        try:
+            kdstore.open(path)
+        except kdstore.StorageError as error:
+            print(error)
+    """
+    assert "keep fewer open indexes" in finish(start(script, path))

@@ -5,12 +5,18 @@ kept a thousand results would run out of descriptors, so this calls the C librar
 """
 
 import ctypes
+import errno
 import mmap
 import os
 
 import numpy as np
 
 RANDOM, NORMAL, WILL_NEED, DONT_NEED = mmap.MADV_RANDOM, mmap.MADV_NORMAL, mmap.MADV_WILLNEED, mmap.MADV_DONTNEED
+
+_NO_ROOM = (
+    "the process has no room for another memory map; keep fewer open indexes and their results, "
+    "or raise vm.max_map_count or ulimit -v"
+)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -30,7 +36,8 @@ class FileMap:
         self.size = max(stop - self.start, 1)
         address = _libc.mmap(None, self.size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, self.start)
         if address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            number = ctypes.get_errno()
+            raise OSError(number, _NO_ROOM if number == errno.ENOMEM else os.strerror(number))
         self._address = address
         self.__array_interface__ = {"data": (address, True), "shape": (self.size,), "typestr": "|u1", "version": 3}
 
