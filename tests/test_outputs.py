@@ -23,13 +23,17 @@ COMMANDS = {
     "out.png": "plot index.h5",
 }
 OUTPUTS = [*COMMANDS, "out.h5"]
-# A file is first synced when all of it is written and it has yet to take its name.
-SIGNAL_BEFORE_PUBLISHING = """
+BEFORE_PUBLISHING = """
     import signal, kdstore.cli
+    def before_publishing(act):
+        pending = [act]
+        sys.addaudithook(lambda event, _: event in ("os.link", "os.rename") and pending and pending.pop()())
+"""
+SIGNAL_BEFORE_PUBLISHING = f"""{BEFORE_PUBLISHING}
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     if sys.argv[3] == "False":
         vars(os).pop("O_TMPFILE", None)
-    os.fsync = os.fdatasync = lambda _: os.kill(os.getpid(), int(sys.argv[2]))
+    before_publishing(lambda: signal.raise_signal(int(sys.argv[2])))
     kdstore.cli.main(sys.argv[4:])
 """
 
@@ -125,11 +129,10 @@ def test_a_kill_leaves_nothing_or_a_private_draft_that_the_next_run_removes(path
 
 
 def test_a_run_leaves_alone_the_draft_of_one_that_is_still_writing(path):
-    script = """
-        import kdstore.cli
-        vars(os).pop("O_TMPFILE", None)
-        os.fsync = os.fdatasync = lambda _: (print("written"), sys.stdin.read())
-        kdstore.cli.main(sys.argv[2:])
+    script = f"""{BEFORE_PUBLISHING}
+    vars(os).pop("O_TMPFILE", None)
+    before_publishing(lambda: (print("written"), sys.stdin.read()))
+    kdstore.cli.main(sys.argv[2:])
     """
     write("out.csv")
     slow = start(script, path, *arguments("out.csv"), "--where", "number == 7")

@@ -51,7 +51,7 @@ needs_smaps = pytest.mark.skipif(not os.path.exists("/proc/self/smaps"), reason=
     "search",
     [
         lambda index, queries: index.nearest(queries, 3),
-        lambda index, queries: index.nearest(queries, 3).points,
+        lambda index, queries: index.nearest(queries).points,
         lambda index, queries: index.within(queries, 1e-3),
     ],
     ids=["nearest", "points", "within"],
@@ -60,7 +60,7 @@ def test_a_small_segment_does_not_make_a_few_queries_read_ahead_in_a_large_one(p
     with kdstore.build(path, rng.random((1_000_000, 2))) as writer:
         writer.append(rng.random((appended, 2)))
     index = kdstore.open(path)
-    search(index, rng.random((20, 2)))
+    search(index, rng.random((100, 2)))
     assert sum(size for size, is_random in maps_of(path) if not is_random) < 1 << 20
 
     index.nearest(rng.random((50_000, 2)))
