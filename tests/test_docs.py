@@ -11,13 +11,16 @@ A page's blocks run in order, in one empty folder and one process, whose Python 
 import doctest
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import click
+import pyarrow as pa
 import pytest
 
+import kdstore
 from kdstore.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -99,3 +102,43 @@ def test_the_command_reference_has_every_command_and_option_and_no_others():
     real = {name: options_of(command) for name, command in main.commands.items()}
     assert {name: options_in(usage) for name, usage in usages.items()} == real
     assert options_in(explained) - {"--output", "--quiet"} == set().union(*real.values())
+
+
+def test_the_architecture_page_names_files_that_exist():
+    paths = re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8"))
+
+    assert [path for path in paths if not ((ROOT / "kdstore" / path).exists() or (ROOT / path).exists())] == []
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    def anchors(target):
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
+        return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+    for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{name}#{anchor}"
+
+
+@pytest.mark.parametrize("is_changed", [False, True], ids=["format 1", "format 2"])
+def test_the_reader_on_the_format_page_reads_every_type_of_column(is_changed, tmp_path):
+    blocks = BLOCK.finditer((ROOT / "docs" / "format.md").read_text(encoding="utf-8"))
+    names = {}
+    exec(next(block["text"] for block in blocks if "def read_rows" in block["text"]), names)
+    path = shutil.copy(ROOT / "tests" / "data" / "format1_flat.h5", tmp_path)
+    if is_changed:
+        with kdstore.open(path, "r+", auto_rebalance=False) as index:
+            index.drop_columns("int8")
+            index.update({"remark": "long " * 60_000})  # enough for page checksums
+            index.update({"text": None, "flag": True, "remark": "short"}, ids=[1, 71])
+
+    def counted(column):
+        return column.cast(pa.int64()) if pa.types.is_timestamp(column.type) else column
+
+    ids, rows = zip(*sorted(names["read_rows"](path).items()), strict=True)
+    index = kdstore.open(path)
+    records = index.get(ids)
+    assert len(ids) == len(index) and [point for point, _ in rows] == records.points.tolist()
+    for name in index.columns:
+        assert [columns[name] for _, columns in rows] == counted(records.arrow_column(name)).to_pylist(), name
