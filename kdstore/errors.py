@@ -85,6 +85,14 @@ class RebalanceWarning(UserWarning):
     """A commit succeeded, but the automatic rebalance after it didn't."""
 
 
+class SkippedRowsWarning(UserWarning):
+    """`skip_invalid` passed over some rows. `count` tells how many."""
+
+    def __init__(self, message: str, count: int = 0) -> None:
+        super().__init__(message)
+        self.count = count
+
+
 def from_os_error(error: OSError, doing: str) -> KDStoreError:
     """Return `error` as one of ours. `doing` completes the sentence "could not ..."."""
     if isinstance(error, KDStoreError):

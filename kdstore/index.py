@@ -6,13 +6,13 @@ import os
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from kdstore import io
 from kdstore.changes import merging, new_values, origins, policy
-from kdstore.changes.creation import create
+from kdstore.changes.creation import Recipe, create
 from kdstore.changes.transaction import Transaction
 from kdstore.changes.writer import Writer
 from kdstore.common import options
@@ -25,17 +25,22 @@ from kdstore.errors import (
     RebalanceWarning,
     StaleIndexError,
 )
-from kdstore.io.inputs import is_path
+from kdstore.io.inputs import is_path, refuse_overwriting
 from kdstore.query import inspection
 from kdstore.query.calls import Searches, Where
+from kdstore.reading import notify, read_points
 from kdstore.results import Records
 from kdstore.space import new_schema
+from kdstore.space.meaning import meaning_in
 from kdstore.store.groups import Snapshot
 from kdstore.store.stores import FileStore, MemoryStore, Store
 from kdstore.tree.build.budget import Budget, Progress
 from kdstore.tree.checks import check_segment
 from kdstore.tree.outline import Node, outline
-from kdstore.view import View, notify
+from kdstore.view import View
+
+if TYPE_CHECKING:
+    import pyproj
 
 Path = str | os.PathLike[str]
 Callback = Callable[[Progress], object] | None
@@ -52,6 +57,9 @@ def build(
     types: Any = None,
     space: str | None = None,
     period: Any = None,
+    scale: Any = None,
+    crs: Any = None,
+    skip_invalid: bool = False,
     dtype: Any = "float64",
     source_column: str | None = None,
     memory: str | int = "1GB",
@@ -71,12 +79,13 @@ def build(
     The file appears only when it is complete. Input larger than `memory` spills beside it.
     A table's other columns are stored too: `keep` narrows them, `values` adds more, `types` overrides their types.
     `source_column` names a column that is to hold each row's file name.
-    `period` wraps flat space. `dtype="float32"` refuses values that it can't hold exactly.
+    `crs` declares the reference system, over whatever the input says. `skip_invalid` passes over impossible points.
+    `period` wraps flat space, and `scale` stretches it. `dtype="float32"` refuses values that it can't hold exactly.
     `progress` is called with a `Progress` now and then. `encoding` and the arguments after it describe text files.
     """
     store = MemoryStore() if path is None else _new_file(path, overwrite)
     budget = _with_progress(_budget(store, memory, workers), progress)
-    source = io.read(
+    source = read_points(
         points,
         coords=coords,
         keep=keep,
@@ -85,12 +94,16 @@ def build(
         chunk_bytes=budget.chunk_bytes,
         text=io.TextOptions(encoding, delimiter, decimal, quote, header, skip_rows, missing),
         target=store.path,
-        notify=notify,
+        crs=crs,
+        skip_invalid=options.flag("skip_invalid", skip_invalid),
     )
-    schema = new_schema(source.layout, period, dtype)
+    declared = source.meaning  # an index passes on its period and its scale
+    scale = declared.scale if scale is None else scale
+    schema = new_schema(source.layout, declared.period if period is None else period, dtype, scale)
     if source_column is not None:
         schema = schema._replace(source_column=origins.check_name(source_column, source.layout))
-    snapshot = create(store, source, schema, types, budget, overwrite, TIMEOUT)
+    recipe = Recipe(types, skip_invalid, standard_scale=isinstance(scale, str))
+    snapshot = create(store, source, schema, recipe, budget, overwrite, TIMEOUT)
     return Index(store, snapshot, _budget(store, memory, workers), writable=True)
 
 
@@ -113,10 +126,14 @@ def open(
     return Index(store, snapshot, _budget(store, memory, workers), writable, auto_rebalance, seconds)
 
 
-def _file_store(path: Any) -> FileStore:
+def _file_name(path: Any) -> str:
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
-        raise InputError(f"the first argument must be the index's path, not {type(path).__name__}")
-    return FileStore(os.fsdecode(path))
+        raise InputError(f"the first argument must be the file's path, not {type(path).__name__}")
+    return os.fsdecode(path)
+
+
+def _file_store(path: Any) -> FileStore:
+    return FileStore(_file_name(path))
 
 
 def _new_file(path: Path, overwrite: bool) -> FileStore:
@@ -201,6 +218,12 @@ class Index(Searches):
         return self._view.space.layout
 
     @property
+    def crs(self) -> "pyproj.CRS | None":
+        """The reference system, or None if the input declared none."""
+        system = self._view.space.meaning.crs
+        return system.to_pyproj() if system else None
+
+    @property
     def columns(self) -> list[str]:
         """The names of the stored columns."""
         return list(self._view.columns)
@@ -242,6 +265,22 @@ class Index(Searches):
         drafts = [group.copy(without=dead) for group, dead in view.live_parts(view.segments)]
         store.create(view.state._replace(uuid=uuid.uuid4().hex), drafts, overwrite, self._timeout, self._store.access)
 
+    def export(
+        self,
+        path: Path,
+        *,
+        where: Where = None,
+        columns: Sequence[str] | None = None,
+        ids: bool = True,
+        progress: Callback = None,
+    ) -> int:
+        """Write the live rows in id order, in the format of the path's extension, and return how many there were."""
+        from kdstore.query.export import export
+
+        refuse_overwriting(target := _file_name(path), self.path)
+        tell = _with_progress(self._budget, progress).progress
+        return export(self._view, target, self._store.access, where, columns, options.flag("ids", ids), tell)
+
     def refresh(self) -> None:
         """Move to the newest commit."""
         view = self._view
@@ -266,6 +305,8 @@ class Index(Searches):
         values: Any = None,
         keep: Any = None,
         replace: Where = None,
+        crs: Any = None,
+        skip_invalid: bool = False,
         encoding: str | None = None,
         progress: Callback = None,
         delimiter: str | None = None,
@@ -282,7 +323,7 @@ class Index(Searches):
         with self._changing(progress) as (transaction, is_nested):
             if replace is not None:
                 transaction.delete_where(replace)
-            source = io.read(
+            source = read_points(
                 points,
                 coords=coords,
                 values=values,
@@ -292,9 +333,11 @@ class Index(Searches):
                 chunk_bytes=self._budget.chunk_bytes,
                 text=io.TextOptions(encoding, delimiter, decimal, quote, header, skip_rows, missing),
                 target=self.path,
-                notify=notify,
+                known=meaning_in(transaction.schema),
+                crs=crs,
+                skip_invalid=options.flag("skip_invalid", skip_invalid),
             )
-            return transaction.append(source, copy=is_nested, budget=_with_progress(self._budget, progress))
+            return transaction.append(source, is_nested, _with_progress(self._budget, progress), skip_invalid)
 
     def delete(self, ids: Any = None, *, where: Where = None) -> int:
         """Delete points by id or by a filter, in one atomic, durable commit. Returns how many were live."""

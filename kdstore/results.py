@@ -11,7 +11,9 @@ from kdstore.common.messages import listing
 from kdstore.common.names import unclashed
 from kdstore.common.pieces import PIECE_BYTES, cuts
 from kdstore.errors import IndexStateError, ResultTooLargeError, import_extra
+from kdstore.io.model import ReadRequest, TablePart
 from kdstore.kernels.arguments import MISSING
+from kdstore.reading import stored_part
 from kdstore.system.limits import require_room, usable_cores
 from kdstore.view import Held, View
 
@@ -155,6 +157,15 @@ class Records:
 
     def _between(self, rows: slice) -> Self:
         return type(self)(self._snapshot, self.ids[rows])
+
+    def _as_part(self, _: ReadRequest) -> TablePart:
+        """Return these rows as points to index or to query with."""
+        rows = Records(self._snapshot, self.ids.reshape(-1))
+
+        def pieces(names: Sequence[str]) -> Iterator[tuple[list[Held], int]]:
+            return ((piece._held, len(piece)) for piece in rows.pieces(names))
+
+        return stored_part(self._snapshot, pieces, self.ids.size, single=self.ids.ndim == 0)
 
     def _leading_columns(self) -> dict[str, np.ndarray]:
         return {"id": self.ids.reshape(-1)}

@@ -1,7 +1,6 @@
 """One commit as the API sees it. It never changes, so results and iterators hold on to theirs."""
 
 import functools
-import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,6 +12,7 @@ from kdstore.common.names import find
 from kdstore.errors import UnknownKeyError
 from kdstore.io.layout import axis_of
 from kdstore.space import Space, space_of
+from kdstore.space.meaning import meaning_in
 from kdstore.store.groups import Group, Snapshot
 from kdstore.tree.search.nearest import PROBE_QUERIES, Probe
 from kdstore.tree.search.scope import Scope
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from kdstore.tree.columns import ColumnKey
-
-notify = logging.getLogger("kdstore.files").info  # hears what was detected in each input file
 
 
 class Held(NamedTuple):
@@ -90,8 +88,11 @@ class View:
         """The bytes that a rebalance would free, deleted rows apart."""
         return self.snapshot.taken_bytes - self.live_bytes(self.segments)
 
-    def read_queries(self, points: Any, coords: Any) -> io.Source:
-        return io.read(points, coords=coords, keep=(), like=self.space.layout, notify=notify, chunk_bytes=8 << 20)
+    @property
+    def about(self) -> io.About:
+        """What a writer needs to know of these points."""
+        layout = self.space.layout._replace(names=tuple(self.space.axes))
+        return io.About(layout, meaning_in(self.schema), self.schema.source_column)
 
     def resolve(self, name: Any) -> str:
         """Return the column or coordinate that `name` means. Case and spacing matter only if they must.
@@ -139,7 +140,7 @@ class View:
             is_live[positions] = ~segment.is_deleted(slots)
         if not is_live.all():
             absent = ids[is_live.argmin()]
-            reason = "deleted" if 0 <= absent < self.state.next_id else "never issued"
+            reason = "deleted or skipped" if 0 <= absent < self.state.next_id else "never issued"
             raise UnknownKeyError(f"id {absent} is not in the index: it was {reason}")
 
     def gather(self, name: str, held: list[Held], count: int) -> "pa.Array":

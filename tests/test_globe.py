@@ -21,7 +21,7 @@ def spread(rng, count, place):
         latitudes = (90 - np.abs(latitudes) / 50) * (1 if place == "north pole" else -1)
     if place == "date line":
         latitudes, longitudes = latitudes / 100, 180 + longitudes / 100
-    return np.column_stack([latitudes, longitudes + 360 * rng.integers(-1, 2, count)])
+    return np.column_stack([latitudes, longitudes % 360 + 360 * rng.integers(-1, 2, count)])
 
 
 def globe(rng, points, space="earth", **options):

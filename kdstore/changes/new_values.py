@@ -1,6 +1,6 @@
 """What an update is given: which rows, and their new values, a bounded piece at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,10 @@ from kdstore.common.messages import show
 from kdstore.errors import InputError
 from kdstore.filter.selection import Selection
 from kdstore.io.values import Values
+from kdstore.reading import read_points
 from kdstore.tree.build.budget import Budget
 from kdstore.tree.masks import count_open
-from kdstore.view import Held, View, notify
+from kdstore.view import Held, View
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -26,6 +27,7 @@ SMALLEST_PIECE = 2 << 20  # bytes, whatever the budget. Every piece is read agai
 class NewValues(NamedTuple):
     pieces: Iterator[tuple[list[Held], "pa.Table"]]  # at least one
     rows: int | None
+    units: Mapping[str, str]  # of the columns that declare one
     is_uniform: bool = False  # every row gets the same values, so it does no harm if one is chosen twice
 
 
@@ -41,7 +43,7 @@ def for_ids(view: View, values: Any, ids: Any, budget: Budget) -> NewValues:
         for rows, table in given.tables(0, len(listed), ROW_BYTES, piece_bytes(budget)):
             yield _located(view, listed[rows], budget), table
 
-    return NewValues(pieces(), len(listed), given.are_scalars)
+    return NewValues(pieces(), len(listed), given.units, given.are_scalars)
 
 
 def _labels(values: Any, ids: Any, listed: np.ndarray) -> "Labels | None":
@@ -74,12 +76,12 @@ def for_filter(view: View, values: Any, selection: Selection, budget: Budget) ->
         if not count:
             yield from (([], table) for _, table in given.tables(0, 0, 0, nbytes))
 
-    return NewValues(pieces(), count, given.are_scalars)
+    return NewValues(pieces(), count, given.units, given.are_scalars)
 
 
 def read_file(path: Any, chunk_bytes: int, **options: Any) -> io.Source:
     """Open a table that has a column `id`, which is read as its one coordinate. A `Source` is returned as it is."""
-    return io.read(path, coords=["id"], space="flat", chunk_bytes=chunk_bytes, notify=notify, **options)
+    return read_points(path, coords=["id"], space="flat", chunk_bytes=chunk_bytes, **options)
 
 
 def from_file(view: View, source: io.Source, budget: Budget) -> NewValues:
@@ -88,9 +90,10 @@ def from_file(view: View, source: io.Source, budget: Budget) -> NewValues:
             numbers = chunk.points[:, 0]
             if not (is_id := (np.abs(numbers) < 2**63) & (numbers == np.floor(numbers))).all():
                 row = int(is_id.argmin())
-                raise InputError(f"{chunk.name_row(row)} has the id {show(numbers[row])}, but ids are whole numbers")
+                found = "no id" if np.isnan(numbers[row]) else f"the id {show(numbers[row])}"
+                raise InputError(f"{chunk.name_row(row)} has {found}, but needs a whole number")
             if chunk.columns is None:
                 raise InputError("the file has no column to set beside id")
             yield _located(view, numbers.astype(np.int64), budget), chunk.columns
 
-    return NewValues(pieces(), source.rows)
+    return NewValues(pieces(), source.rows, source.meaning.column_units)

@@ -20,6 +20,7 @@ from kdstore.changes.steps import Step
 from kdstore.common.names import find
 from kdstore.errors import CorruptIndexError, UnknownKeyError
 from kdstore.filter.selection import Selection
+from kdstore.space.meaning import with_meaning
 from kdstore.store.drafts import Draft
 from kdstore.store.groups import Group, Snapshot
 from kdstore.store.manifest import Schema
@@ -57,15 +58,16 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
 
     # The calls
 
-    def append(self, source: io.Source, copy: bool, budget: Budget) -> range:
+    def append(self, source: io.Source, copy: bool, budget: Budget, skip_invalid: bool) -> range:
         """With `copy`, the caller is free to change its arrays before the commit."""
         column = self.schema.source_column
         origins = None if column is None else Origins(column, self.seeing_all())
         first = self._intake.next_id
-        for rows, chunk in self._intake.rows(source, budget):
+        for rows, chunk in self._intake.rows(source, budget, skip_invalid):
             rows = _conformed(origins.named(rows, chunk) if origins else rows, chunk, self.schema)
             is_kept = rows.nbytes <= budget.memory or budget.folder is None  # or else it goes to disk at once
             self._spool.add(rows.take(np.arange(rows.size))._replace(ids=rows.ids) if copy and is_kept else rows)
+        self._step = self._step._replace(schema=with_meaning(self.schema, source.meaning))
         return range(first, self._intake.next_id)
 
     def delete_ids(self, ids: np.ndarray) -> int:
@@ -124,9 +126,9 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
 
     def seeing_all(self) -> View:
         """Return a view that has every change so far."""
-        if not self._spool.size:
+        if self._intake.next_id == self._view.state.next_id:
             return self._seeing_steps()
-        self._settle([*self._step.drafts, self._draft_segment()], self._intake.next_id)
+        self._settle([*self._step.drafts, *self._appended()], self._intake.next_id)
         self._spool.close()
         self._spool = Spool(self._budget)
         return self._view
@@ -141,25 +143,28 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
         removed = set(self._step.removed)
         return [group for group in self._view.snapshot.groups.values() if group not in removed]
 
-    def _draft_segment(self) -> Draft:
+    def _appended(self) -> list[Draft]:
+        """Return the rows in the spool as a segment, if there are any."""
+        if not self._spool.size:
+            return []
         numbers = list(self.schema.numbers.values())
-        return draft_segment(f"segment_{self._stamp}", self._spool, self.schema.dtype, self._intake.tiny, numbers)
+        return [draft_segment(f"segment_{self._stamp}", self._spool, self.schema.dtype, self._intake.tiny, numbers)]
 
     # The commit
 
     def commit(self, store: Store, may_merge: bool) -> Snapshot:
         base, spool = self.base, self._spool
         only_appends = self._view is base and not self._has_step
-        if only_appends and not spool.size:
+        if only_appends and self._intake.next_id == base.state.next_id:
             return base.snapshot
         state = base.state.next_revision()._replace(next_id=self._intake.next_id, schema=self.schema)
-        if may_merge and only_appends and (kept := self._cheap_merge(store)) is not None:
+        if may_merge and only_appends and spool.size and (kept := self._cheap_merge(store)) is not None:
             # If this fails, a plain commit may yet succeed, and the merge gets its own try afterwards.
             with contextlib.suppress(OSError, MemoryError, CorruptIndexError):
                 return merging.merge(store, base, kept, self._budget, state, spool.chunks(), self._intake.tiny)
         keep = [group.name for group in self._kept() if group.name in base.snapshot.groups]
         provisional = [group.copy() for group in self._kept() if group.name not in base.snapshot.groups]
-        drafts = [*provisional, *self._step.drafts, *([self._draft_segment()] if spool.size else [])]
+        drafts = [*provisional, *self._step.drafts, *self._appended()]
         return store.commit(base.snapshot, state, keep, drafts)
 
     def _cheap_merge(self, store: Store) -> int | None:

@@ -1,7 +1,7 @@
 """Changes to columns: new values for some rows, and dropping columns."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from kdstore.common.messages import listing, show
 from kdstore.common.names import find
 from kdstore.errors import InputError, UnknownKeyError
 from kdstore.io.model import MAX_COLUMNS
+from kdstore.space.meaning import with_meaning
 from kdstore.store.manifest import Schema
 from kdstore.system.threads import in_order
 from kdstore.tree.build.budget import Budget, Progress
@@ -56,7 +57,7 @@ def update(view: View, new: NewValues, types: Any, budget: Budget, shelf: Shelf,
                 done += rows.size
             budget.progress(Progress("sorting", done, new.rows))
 
-        schema, stored = columns.settle()
+        schema, stored = columns.settle(new.units)
         keys, step = [ColumnKey(schema.numbers[field.name], field.type) for field in stored], Step(schema)
         for segment in segments.values():
             if segment.rows:
@@ -104,9 +105,10 @@ class _Columns:
         if fixed := [name for name in self._types or () if find(str(name), columns)]:
             raise InputError(f"types is for new columns, and the index has {listing(fixed)} already; drop it first")
 
-    def settle(self) -> tuple[Schema, pa.Schema]:
+    def settle(self, units: Mapping[str, str]) -> tuple[Schema, pa.Schema]:
         """Return the index's new schema, and the types of the update's columns."""
         view, added = self._view, self._survey.schema()
         schema = view.schema.with_columns({field.name: io.type_name(field.type) for field in added})
         fields = [added.field(name) if name in added.names else (name, view.type_of(name)) for name in self._names]
-        return schema if added else view.schema, pa.schema(fields)
+        declared = io.Meaning(column_units={self._stored_name(name): unit for name, unit in units.items()})
+        return with_meaning(schema if added else view.schema, declared), pa.schema(fields)

@@ -49,6 +49,7 @@ def _point(text: str) -> Point:
 
 NAMES = Parsed("a,b", _names, "column names")
 NUMBERS = Parsed("numbers", _numbers, "numbers between commas")
+SCALE = Parsed("numbers", lambda text: text if text == "standard" else _numbers(text), "numbers, or standard")
 IDS = Parsed("ids", lambda text: [int(number) for number in text.split(",")], "whole numbers between commas")
 POINT = Parsed("point", _point, "numbers between commas, as in 1.5,-2, or named, as in lat=48.85,lon=2.35")
 TYPES = Parsed("name=type,...", _assignments, "names with types, as in zip=text,floor=int")
@@ -104,6 +105,10 @@ no_rebalance = click.option("--no-rebalance", is_flag=True, help="Skip the autom
 coords = click.option("--coords", metavar="NAMES", help="The file's coordinates: a,b,c or first:last or lat=y,lon=x.")
 keep = click.option("--keep", type=NAMES, help="Store only these columns; '' for none.")
 types = click.option("--types", type=TYPES, help="Types for the file's columns: text, int, float, bool, datetime.")
+crs = click.option("--crs", metavar="SYSTEM", help="The files' reference system, whatever they say: EPSG:32610.")
+skip_invalid = click.option(
+    "--skip-invalid", is_flag=True, help="Pass over rows with a missing or impossible coordinate."
+)
 text_options = together(
     click.option("--encoding", metavar="NAME", help="The encoding of text files.  [default: UTF-8]"),
     click.option("--delimiter", metavar="CHAR", help="What parts the fields of text: one character, tab or space."),
@@ -120,12 +125,14 @@ points = click.option(
 query_file = together(
     click.option("--from", "file", metavar="FILE", help="A file of queries; - is standard input."),
     coords,
+    crs,
+    skip_invalid,
     text_options,
     click.option("--carry", type=NAMES, help="Copy these columns of that file to the output; '*' for all."),
     types,
 )
 norm = click.option("--norm", "p", default=2.0, metavar="P", help="The Minkowski exponent, from 1 to inf.")
-radius = click.option("--radius", required=True, metavar="R", help="On earth and sky it may have a unit: 25km.")
+radius = click.option("--radius", required=True, metavar="R", help="If the index has a unit, so may this: 25km.")
 limits = together(
     click.option("--max-distance", metavar="D", help="Ignore points beyond this. It may have a unit: 1arcsec."),
     click.option("--eps", default=0.0, help="Allow distances up to 1 + eps times the true ones, for speed."),
@@ -133,7 +140,9 @@ limits = together(
 where = click.option("--where", metavar="EXPR", help='Only stored points that pass: "population > 100000".')
 count = click.option("--count", is_flag=True, help="Count the points instead of listing them.")
 columns = click.option("--columns", type=NAMES, help="Output only these coordinates and columns; '' for none.")
-output = click.option("-o", "--output", metavar="OUT", help="A .csv, .tsv, .jsonl, .parquet or .npz file to write.")
+output = click.option(
+    "-o", "--output", metavar="OUT", help="A file to write: .csv, .jsonl, .parquet, .gpkg, .laz, .fits and more."
+)
 
 
 def k(default: int) -> Callable[[Any], Any]:

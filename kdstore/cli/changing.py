@@ -39,13 +39,16 @@ def _holds_points(path: str, coords: str | None, text: io.TextOptions) -> bool:
 @arguments.text_options
 @click.option("--space", type=click.Choice(["flat", "earth", "sky"]), help="By default, the coordinates' names decide.")
 @click.option("--period", type=arguments.NUMBERS, help="Wrap flat space: one length, or one per axis (inf is open).")
+@click.option("--scale", type=arguments.SCALE, help="Stretch flat space: a factor for each axis, or standard.")
+@arguments.crs
+@arguments.skip_invalid
 @click.option("--dtype", type=click.Choice(["float64", "float32"]), default="float64", help="How to store coordinates.")
 @click.option("--source-column", metavar="NAME", help="Store each row's file name in this column.")
 @click.option("--overwrite", is_flag=True, help="Replace INDEX if it exists.")
 @arguments.memory
 @arguments.workers
 @arguments.quiet
-def build(path: str, files: tuple[str, ...], period: list[float] | None, **options: Any) -> None:
+def build(path: str, files: tuple[str, ...], period: list[float] | None, scale: Any, **options: Any) -> None:
     """Index the points in files. A FILE of - is standard input."""
     from kdstore.io.files import format_by_name
 
@@ -54,9 +57,9 @@ def build(path: str, files: tuple[str, ...], period: list[float] | None, **optio
         raise click.UsageError(f"{path} is named like a file of points; name the index first, as in index.h5")
     if os.path.isfile(path) and _holds_points(path, options["coords"], arguments.take_text_options(dict(options))):
         raise click.UsageError(f"{path} is a file of points, not an index; name the index first, as in index.h5")
-    lengths = period[0] if period and len(period) == 1 else period
+    lengths, factors = (numbers[0] if numbers and len(numbers) == 1 else numbers for numbers in (period, scale))
     with progress_bars() as draw:
-        index = kdstore.build(path, list(files), period=lengths, progress=draw, **options)
+        index = kdstore.build(path, list(files), period=lengths, scale=factors, progress=draw, **options)
     report(f"built {path}: {counted(len(index))}, {index.dim}-D {index.layout.space}")
 
 
@@ -66,6 +69,8 @@ def build(path: str, files: tuple[str, ...], period: list[float] | None, **optio
 @arguments.coords
 @arguments.keep
 @click.option("--replace", metavar="EXPR", help="Delete the points that pass this, in the same commit.")
+@arguments.crs
+@arguments.skip_invalid
 @arguments.text_options
 @arguments.no_rebalance
 @arguments.timeout
@@ -78,6 +83,8 @@ def append(
     coords: str,
     keep: list[str],
     replace: str | None,
+    crs: str | None,
+    skip_invalid: bool,
     no_rebalance: bool,
     **options: Any,
 ) -> None:
@@ -85,7 +92,16 @@ def append(
     text = arguments.take_text_options(options)
     index = kdstore.open(path, "r+", auto_rebalance=not no_rebalance, **options)
     with progress_bars() as draw:
-        ids = index.append(list(files), coords=coords, keep=keep, replace=replace, progress=draw, **text._asdict())
+        ids = index.append(
+            list(files),
+            coords=coords,
+            keep=keep,
+            replace=replace,
+            crs=crs,
+            skip_invalid=skip_invalid,
+            progress=draw,
+            **text._asdict(),
+        )
     which = f" (ids {ids[0]} to {ids[-1]})" if len(ids) > 1 else f" (id {ids[0]})" if ids else ""
     report(f"appended {counted(len(ids))}{which}; {path} has {len(index):,}")
 

@@ -8,8 +8,8 @@ import click
 import kdstore
 from kdstore.cli import arguments
 from kdstore.cli.arguments import EVERY, Point
-from kdstore.cli.console import report, say
-from kdstore.cli.output import at_least_one, stored_table, write
+from kdstore.cli.console import progress_bars, report, say
+from kdstore.cli.output import fills_terminal
 from kdstore.cli.queries import typed_points
 from kdstore.common.messages import counted
 from kdstore.io.inputs import refuse_overwriting
@@ -26,12 +26,18 @@ def info(path: str, as_json: bool) -> None:
             say(line)
         return
     sizes = ", ".join(f"{points:,}" for points in facts["segment_points"])
+    kinds = facts["columns"] | {
+        name: f"{facts['columns'][name]}, {unit}" for name, unit in facts["column_units"].items()
+    }
     lines = {
         "points": f"{facts['points']:,}",
         "space": f"{facts['dim']}-D {facts['space']}",
         "coordinates": f"{', '.join(facts['coords'])} ({facts['dtype']})",
         "period": ", ".join(str(length or "inf") for length in facts["period"] or ()),
-        "columns": ", ".join(f"{name} ({kind})" for name, kind in facts["columns"].items()) or "none",
+        "system": facts["crs"],
+        "unit": facts["unit"] if facts["crs"] or facts["space"] == "flat" else None,
+        "scale": ", ".join(f"{factor:g}" for factor in facts["scale"] or ()),
+        "columns": ", ".join(f"{name} ({kind})" for name, kind in kinds.items()) or "none",
         "source": facts["source_column"],
         "next id": str(facts["next_id"]),
         "segments": f"{facts['segments']}" + (f" (of {sizes} points)" if facts["segments"] > 1 else ""),
@@ -69,11 +75,9 @@ def export(path: str, where: str | None, columns: list[str] | None, no_ids: bool
     """Write the stored points and their columns, in id order."""
     if no_ids and columns == []:
         raise click.UsageError("with --no-ids and no --columns there is nothing to write")
-    refuse_overwriting(output, path)
-    index, names = kdstore.open(path), None if columns == EVERY else columns
-    pieces = at_least_one(index.iter_records(where=where), lambda: index.get([]))
-    tables = (stored_table(index, rows, names or EVERY) if no_ids else rows.to_arrow(names) for rows in pieces)
-    write(tables, output, [index], lambda rows: kdstore.Progress("writing", rows, None if where else len(index)))
+    names = None if columns == EVERY else columns
+    with progress_bars(wanted=not fills_terminal(output)) as draw:
+        kdstore.open(path).export(output or "-", where=where, columns=names, ids=not no_ids, progress=draw)
 
 
 @click.command()

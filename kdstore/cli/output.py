@@ -28,11 +28,7 @@ def write(
 
     `progress` tells how far the work is, given the rows written.
     """
-    to_stdout = target in (None, "-")
-    if to_stdout and sys.stdout is None:
-        raise InputError("standard output is closed; name a file with -o")
-    fills_terminal = to_stdout and sys.stdout.isatty()
-    with progress_bars(wanted=progress is not None and not fills_terminal) as draw:
+    with progress_bars(wanted=not fills_terminal(target) and progress is not None) as draw:
 
         def watched() -> Iterator[pa.Table]:
             rows = 0
@@ -42,7 +38,25 @@ def write(
                 if progress:
                     draw(progress(rows))
 
-        io.write(watched(), target, [access for index in indexes for access in index._store.access])
+        io.write(
+            watched(), target, [access for index in indexes for access in index._store.access], indexes[0]._view.about
+        )
+
+
+def fills_terminal(target: str | None) -> bool:
+    """Return whether the output goes to a terminal, where a progress bar would be in its way."""
+    if target not in (None, "-"):
+        return False
+    if sys.stdout is None:
+        raise InputError("standard output is closed; name a file with -o")
+    return sys.stdout.isatty()
+
+
+def chosen_columns(index: Index, columns: list[str] | None, target: str | None) -> list[str] | None:
+    """Return the columns to write, or None for all."""
+    from kdstore.io.output import columns_for
+
+    return None if columns in (None, EVERY) else columns_for(target, columns or (), index._view.space.axes)
 
 
 def at_least_one(pieces: Iterable[Any], empty: Callable[[], Any]) -> Iterator[Any]:

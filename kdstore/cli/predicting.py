@@ -70,7 +70,8 @@ def predict(
     def answer(chunk: io.Chunk) -> Iterator[pa.Table]:
         truth = queries.own_columns(chunk, [column]) if score else None
         for start, stop in spans(len(chunk.points), min(row_bytes, PIECE_BYTES // FEWEST_ROWS), PIECE_BYTES):
-            piece = io.Chunk(chunk.points[start:stop], None, shifted(chunk.name_row, start))
+            invalid = None if chunk.invalid is None else chunk.invalid[start:stop]
+            piece = io.Chunk(chunk.points[start:stop], None, shifted(chunk.name_row, start), invalid=invalid)
             predicted, shares = (_means if regress else _votes)(index, queries.source(piece), column, stored, options)
             if truth is not None:
                 tally.add(predicted, truth[start:stop], piece.name_row)

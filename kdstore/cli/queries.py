@@ -18,6 +18,8 @@ from kdstore.common.pieces import PIECE_BYTES, cuts
 from kdstore.io import Chunk, Source
 from kdstore.io.layout import AXES, column_named
 from kdstore.io.model import Cells
+from kdstore.reading import read_points
+from kdstore.space.screening import screened
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -33,13 +35,21 @@ class QueryFile(NamedTuple):
     text: io.TextOptions
     carry: list[str] | None
     types: dict[str, str] | None
+    crs: str | None
+    skip_invalid: bool
 
     @classmethod
     def take(cls, options: dict[str, Any]) -> QueryFile:
         """Remove these options from a command's keyword arguments."""
         text = take_text_options(options)
-        self = cls(options.pop("file"), options.pop("coords"), text, options.pop("carry"), options.pop("types"))
-        only_with("--from", self.file, {"--coords": self.coords, "--carry": self.carry, **stated_options(text)})
+        self = cls(text=text, **{name: options.pop(name) for name in cls._fields if name != "text"})
+        stated = {
+            "--coords": self.coords,
+            "--carry": self.carry,
+            "--crs": self.crs,
+            "--skip-invalid": self.skip_invalid,
+        }
+        only_with("--from", self.file, stated | stated_options(text))
         only_with("--carry", self.carry, {"--types": self.types})
         return self
 
@@ -71,20 +81,24 @@ class Queries:
             self._source = typed_points(index, points)
         else:
             keep = None if origin.carry == EVERY else [*(origin.carry or ()), *([extra] if extra else ())]
-            self._source = self._read(keep, note)
+            self._source = self._read(keep, note, origin.skip_invalid)
 
-    def _read(self, keep: Sequence[str] | None, notify: Callable[[str], None] | None = None) -> Source:
-        file, coords, text, carry, _ = self._origin
-        return io.read(
-            file,
-            coords=coords,
+    def _read(self, keep: Sequence[str] | None, notify: Callable[[str], None] | None, screens: bool) -> Source:
+        origin, space = self._origin, self._index._view.space
+        source = read_points(
+            origin.file,
+            coords=origin.coords,
             keep=keep,
             like=self._layout,
-            text=text,
+            known=space.meaning,
+            crs=origin.crs,
+            skip_invalid=origin.skip_invalid,
+            text=origin.text,
             chunk_bytes=CHUNK_BYTES,
             notify=notify,
-            keep_option="--carry" if carry else "--column",
+            keep_option="--carry" if origin.carry else "--column",
         )
+        return source.mapped(lambda chunks: screened(chunks, space.is_valid)) if screens else source
 
     def source(self, chunk: Chunk) -> Source:
         """Return a chunk in a form that `Index` takes."""
@@ -124,7 +138,7 @@ class Queries:
         untyped = [name for name in names if name not in given and isinstance(unpack(first, name), Cells)]
         tables: Iterable[pa.Table] = [first]
         if untyped and self._origin.file != "-" and os.path.isfile(self._origin.file or ""):
-            tables = (self.own_columns(chunk, names) for chunk in self._read(names))
+            tables = (self.own_columns(chunk, names) for chunk in self._read(names, None, False))
         else:
             types |= dict.fromkeys(untyped, "text")
         survey = io.Survey(types)

@@ -12,7 +12,16 @@ import kdstore
 from kdstore.cli import arguments
 from kdstore.cli.arguments import EVERY, Point
 from kdstore.cli.console import note
-from kdstore.cli.output import at_least_one, extended, numbers_in, sorted_across, stored_table, table_of, write
+from kdstore.cli.output import (
+    at_least_one,
+    chosen_columns,
+    extended,
+    numbers_in,
+    sorted_across,
+    stored_table,
+    table_of,
+    write,
+)
 from kdstore.cli.queries import Queries, QueryFile, typed_points
 from kdstore.common.messages import counted
 from kdstore.io import Chunk
@@ -26,8 +35,7 @@ _common = arguments.together(arguments.output, arguments.workers, arguments.quie
 
 
 def _tables(pieces: Iterable[kdstore.Records], columns: Columns) -> Iterator[pa.Table]:
-    names = None if columns == EVERY else columns
-    return (piece.to_arrow(names) for result in pieces for piece in result.pieces(names))
+    return (piece.to_arrow(columns) for result in pieces for piece in result.pieces(columns))
 
 
 def _counts(counts: np.ndarray) -> list[pa.Table]:
@@ -56,6 +64,7 @@ def nearest(
     can_miss = options["max_distance"] is not None or options["where"] is not None
     options = {name: value for name, value in options.items() if value is not None}
     index, asked, matched = kdstore.open(path), 0, 0
+    columns = chosen_columns(index, columns, output)
 
     def tables(pieces: Iterable[kdstore.Neighbors]) -> Iterator[pa.Table]:
         nonlocal asked, matched
@@ -94,6 +103,7 @@ def within(
     arguments.exactly_one({"--point": points, "--from": origin.file})
     refuse_overwriting(output, path, origin.file)
     index = kdstore.open(path)
+    columns = chosen_columns(index, columns, output)
     queries = Queries(index, points, origin)
 
     def answer(chunk: Chunk) -> Iterable[pa.Table]:
@@ -121,6 +131,7 @@ def box(
     """Find the points in a box, its faces included."""
     refuse_overwriting(output, path)
     index = kdstore.open(path)
+    columns = chosen_columns(index, columns, output)
     corners = typed_points(index, [low], "--low"), typed_points(index, [high], "--high")
     if count:
         write(_counts(index.count_in_box(*corners, **options)), output, [index])

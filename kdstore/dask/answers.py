@@ -35,7 +35,7 @@ class _RoutedBlock:
     def __init__(self, data: Any, start: int, stop: int, request: Question) -> None:
         self._shard_set, self._space = request.shard_set, space_of(request.shard_set.schema)
         chunks = list(read_block(data, start, stop, coords=request.coords, keep=(), like=self._space.layout))
-        placed, _ = self._space.place_all(chunks, workers=1)
+        placed = self._space.place_queries(chunks).points
         self._points = np.concatenate([chunk.points for chunk in chunks])
         self.router = Router(self._shard_set, placed, request.options["p"])
         self.visits = np.zeros(stop - start, np.int64)

@@ -6,8 +6,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kdstore.io.model import Chunk, Layout
-from kdstore.io.stream import Source, read
+from kdstore.io.meaning import Meaning
+from kdstore.io.model import About, Chunk, Layout
+from kdstore.io.source import Source
+from kdstore.io.stream import read
 from kdstore.io.text_options import TextOptions
 
 if TYPE_CHECKING:
@@ -16,7 +18,20 @@ if TYPE_CHECKING:
     from kdstore.io.columns.types import parse_type, type_name
     from kdstore.io.output import write
 
-__all__ = ["Chunk", "Layout", "Source", "Survey", "TextOptions", "conform", "parse_type", "read", "type_name", "write"]
+__all__ = [
+    "About",
+    "Chunk",
+    "Layout",
+    "Meaning",
+    "Source",
+    "Survey",
+    "TextOptions",
+    "conform",
+    "parse_type",
+    "read",
+    "type_name",
+    "write",
+]
 
 _LAZY = {
     "Survey": "columns.survey",

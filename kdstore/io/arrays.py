@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from kdstore.common.messages import show
+from kdstore.common.units import split_unit
 from kdstore.errors import InputError
 from kdstore.io.model import Layout, RowError, RowNamer
 from kdstore.kernels.arguments import MAX_DIM
@@ -23,6 +24,8 @@ def as_array(points: Any) -> Any:
         raise InputError("points must be dense, not a sparse matrix; call .toarray() on it")
     if hasattr(points, "columns"):  # as an array, it would lose the names that say which column is which
         raise InputError(f"can't read a {type(points).__name__} of this kind; pass pandas or Arrow tables")
+    if isinstance(points, list | tuple) and points and any(split_unit(end)[1] for end in (points[0], points[-1])):
+        raise InputError("a list of quantities would lose their units; join them into one quantity, or pass a dict")
     if isinstance(getattr(points, "dtype", None), np.dtype) and len(getattr(points, "shape", ())) == 2:
         return points
     try:
@@ -72,7 +75,7 @@ def is_ready(array: Any) -> bool:
 
 
 def to_float64(array: np.ndarray, name_row: RowNamer) -> np.ndarray:
-    """Return coordinates, of shape (n,) or (n, d), as C-ordered float64 with the very same values."""
+    """Return coordinates, of shape (n,) or (n, d), as C-ordered float64 with the very same values. Missing is NaN."""
     if is_ready(array):
         return array
     kind = array.dtype.kind
@@ -80,7 +83,7 @@ def to_float64(array: np.ndarray, name_row: RowNamer) -> np.ndarray:
         what = {"c": "complex numbers", "U": "text", "S": "text", "T": "text"}.get(kind, f"{array.dtype} values")
         raise RowError(f"coordinates must be real numbers, but {name_row(0)} holds {what}; convert them first")
     if hasattr(array, "mask") and np.ma.is_masked(array):
-        raise missing_coordinate(name_row(int(np.argwhere(np.ma.getmaskarray(array))[0, 0])))
+        return np.where(np.ma.getmaskarray(array), np.nan, to_float64(np.ma.filled(array, 0), name_row))
     array = np.asarray(array)
     if kind == "O":
         return _from_objects(array, name_row)
@@ -109,9 +112,7 @@ def inexact(array: np.ndarray, floats: np.ndarray) -> np.ndarray | None:
 
 def _from_objects(array: np.ndarray, name_row: RowNamer) -> np.ndarray:
     for position, value in np.ndenumerate(array):
-        if value is None:
-            raise missing_coordinate(name_row(position[0]))
-        if not isinstance(value, Real | Decimal):
+        if not isinstance(value, Real | Decimal | None):
             raise RowError(f"{name_row(position[0])} has the coordinate {show(value)}, which isn't a number")
         if isinstance(value, int | np.integer) and not holds_integer(int(value)):
             raise inexact_coordinate(name_row(position[0]), show(value))
@@ -121,10 +122,6 @@ def _from_objects(array: np.ndarray, name_row: RowNamer) -> np.ndarray:
 def holds_integer(value: int) -> bool:
     """Tell whether float64 holds `value` exactly."""
     return value.bit_length() < 1024 and int(float(value)) == value
-
-
-def missing_coordinate(row: str) -> InputError:
-    return RowError(f"{row} has a missing (empty, null, NaN or masked) coordinate; fill it or drop the row")
 
 
 def inexact_coordinate(row: str, value: str) -> InputError:

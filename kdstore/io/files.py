@@ -8,16 +8,12 @@ import io
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from kdstore.errors import InputError, KDStoreError, from_os_error
 from kdstore.io.formats import compressed
-from kdstore.io.formats.damage import damage_reported
-from kdstore.io.formats.ndarray import array_part
 from kdstore.io.model import LineError, OpenFile, Part, ReadRequest, RowError
 
 
@@ -25,32 +21,16 @@ class FileFormat(NamedTuple):
     name: str
     extensions: tuple[str, ...]
     signatures: tuple[bytes, ...]  # what such a file starts with, which outranks its extension
-    read: Callable[[OpenFile], Part]
+    reader: str  # the module of `formats/` with its `read(opened)`. Its library may be slow, so it is imported late
 
 
-def _reader(module: str) -> Any:
-    """Return `open_<module>` from `formats/<module>.py`, imported only now: its library may be slow to load."""
-    return getattr(importlib.import_module(f"kdstore.io.formats.{module}"), f"open_{module}")
-
-
-def _open_npy(opened: OpenFile) -> Part:
-    with damage_reported("pickle-free .npy"):
-        array = np.lib.format.open_memmap(opened.path, mode="r")  # which refuses pickled objects
-    return array_part(array, "NumPy array", opened.request)
-
-
-_HDF5 = FileFormat("HDF5", (".h5", ".hdf5", ".hdf", ".he5"), (b"\x89HDF",), lambda f: _reader("hdf5")(f))
+_HDF5 = FileFormat("HDF5", (".h5", ".hdf5", ".hdf", ".he5"), (b"\x89HDF",), "hdf5")
 _FORMATS = (
     _HDF5,
-    FileFormat("NumPy", (".npy",), (b"\x93NUMPY",), _open_npy),
-    FileFormat("LAS", (".las", ".laz"), (b"LASF",), lambda f: _reader("las")(f.file, f.request)),
-    FileFormat("PLY", (".ply",), (b"ply\n", b"ply\r"), lambda f: _reader("ply")(f.file, f.request)),
-    FileFormat(
-        "Parquet",
-        (".parquet", ".geoparquet", ".pq"),
-        (b"PAR1\x15",),
-        lambda f: _reader("parquet")(f.path, f.request, f.stack),
-    ),
+    FileFormat("NumPy", (".npy",), (b"\x93NUMPY",), "npy"),
+    FileFormat("LAS", (".las", ".laz"), (b"LASF",), "las"),
+    FileFormat("PLY", (".ply",), (b"ply\n", b"ply\r"), "ply"),
+    FileFormat("Parquet", (".parquet", ".geoparquet", ".pq"), (b"PAR1\x15",), "parquet"),
 )
 _SIGNATURE_BYTES = 8
 _TEXT_EXTENSIONS = (".csv", ".tsv", ".txt", ".xyz", ".pts")
@@ -135,7 +115,9 @@ def _open(path: str, request: ReadRequest, stack: ExitStack) -> Part:
         raise InputError(f"{found.name} can't be read compressed or through a pipe; save it as a plain file first")
     if not start:
         raise InputError("the file is empty")
-    return found.read(OpenFile(path, file, dataset, request, stack))
+    return importlib.import_module(f"kdstore.io.formats.{found.reader}").read(
+        OpenFile(path, file, dataset, request, stack)
+    )
 
 
 def _check_supported(path: str) -> None:

@@ -1,17 +1,33 @@
 """Telling what the caller passed, and opening each array, table or file in it."""
 
+import importlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
 
 from kdstore.common.messages import show
+from kdstore.common.units import split_unit
 from kdstore.errors import InputError
 from kdstore.io.arrays import as_array
 from kdstore.io.model import ArrayPart, Part, ReadRequest
 from kdstore.io.tables import is_table, table_part
+
+# The objects of other libraries that say more than a table or an array does: by package, the classes (subclasses
+# included) and the module of `formats/` whose `part_of(item, request)` reads them. It is imported only then.
+_ADAPTERS: dict[str, tuple[tuple[str, ...], str]] = {}
+
+
+def _adapter_for(item: Any) -> Callable[[Any, ReadRequest], Part] | None:
+    for kind in type(item).__mro__:
+        if "_as_part" in vars(kind):  # an index, or its records
+            return vars(kind)["_as_part"]
+        classes, module = _ADAPTERS.get(kind.__module__.partition(".")[0], ((), ""))
+        if kind.__name__ in classes:
+            return importlib.import_module(f"kdstore.io.formats.{module}").part_of
+    return None
 
 
 def is_path(item: object) -> bool:
@@ -24,14 +40,14 @@ def _is_part(item: Any) -> bool:
         return False
     if isinstance(item, list | tuple):
         return len(item) > 0 and isinstance(item[0], list | tuple | np.ndarray) and np.ndim(item[0]) == 1
-    return is_path(item) or getattr(item, "ndim", 0) == 2 or is_table(item)
+    return is_path(item) or getattr(item, "ndim", 0) == 2 or is_table(item) or bool(_adapter_for(item))
 
 
 def is_many(points: Any) -> bool:
     """Tell whether `points` is a list or an iterator of parts, and not one part."""
     if isinstance(points, list | tuple):
         return not points or _is_part(points[0])
-    if is_path(points) or is_table(points) or isinstance(points, Sequence):
+    if is_path(points) or is_table(points) or isinstance(points, Sequence) or _adapter_for(points):
         return False
     if hasattr(points, "read") and hasattr(points, "seek"):
         raise InputError("points can't be an open file; pass its path instead")
@@ -79,11 +95,14 @@ def open_part(item: Any, request: ReadRequest, is_chunk: bool) -> AbstractContex
         from kdstore.io.files import open_file
 
         return open_file(os.fspath(item), request)
+    if adapter := _adapter_for(item):
+        return nullcontext(adapter(item, request))
     if is_table(item):
         return nullcontext(table_part(item, request.chunk_bytes))
-    array = as_array(item)
+    numbers, unit = split_unit(item)
+    array = as_array(numbers)
     if array.shape == ():
         raise InputError(f"points must be an array, a table, a path or chunks of those, not {show(item)}")
     if is_chunk and len(array.shape) != 2:
         raise InputError(f"a chunk has the shape {array.shape}, but each must be a 2-D array or a table")
-    return nullcontext(ArrayPart(array))
+    return nullcontext(ArrayPart(array, unit=unit))

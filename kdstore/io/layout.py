@@ -19,6 +19,16 @@ def axis_of(name: str) -> str:
     return _ALIASES.get(key, key)
 
 
+def plane_axes(layout: Layout) -> list[int]:
+    """Return the positions of the coordinates that a map or a GIS calls x, y and, if there is one, z."""
+    if layout.space != "flat":
+        return [1, 0] if layout.space == "earth" else [0, 1]
+    axes = [{"lon": "x", "lat": "y"}.get(axis, axis) for axis in map(axis_of, layout.names or ())]
+    named = [axes.index(axis) for axis in AXES["flat"] if axis in axes]
+    order = [*named, *(axis for axis in range(layout.dim) if axis not in named)]
+    return (order if {"x", "y"} <= set(axes) else list(range(layout.dim)))[:3]
+
+
 def mapping_example(space: str) -> str:
     first, second = AXES[space][:2]
     return f'coords={{"{first}": ..., "{second}": ...}} (--coords {first}=...,{second}=...)'

@@ -8,11 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from kdstore.errors import InputError
+from kdstore.io.meaning import NOTHING, Meaning
+from kdstore.io.systems import System
 from kdstore.io.text_options import TextOptions
 
 if TYPE_CHECKING:
@@ -48,6 +51,7 @@ class Chunk(NamedTuple):
     name_row: RowNamer
     file: str = ""  # the path that they came from, if they did
     part: int = 0  # which array, table or file of the input that was
+    invalid: np.ndarray | None = None  # which rows to skip, if any
 
 
 class ReadRequest(NamedTuple):
@@ -61,6 +65,9 @@ class ReadRequest(NamedTuple):
     notify: Callable[[str], None] | None
     keep_option: str = "keep"
     first_row: int = 0
+    crs: System | None = None  # what the caller says that the system is, over whatever a file does
+    skip_invalid: bool = False
+    open_index: Callable[[str, ReadRequest], TablePart] | None = None  # reads the path of an index as points
 
 
 class OpenFile(NamedTuple):
@@ -83,7 +90,7 @@ class Cells(NamedTuple):
 
 
 class RawChunk(NamedTuple):
-    """Rows of a table. A column is a list, a numpy, pandas or Arrow array, or `Cells`."""
+    """Rows of a table. A column is a list, a numpy, pandas or Arrow array, or `Cells`. It may have missing values."""
 
     columns: Mapping[str, Any]
     line: Callable[[int], int] | None = None
@@ -94,6 +101,7 @@ class ArrayPart(NamedTuple):
 
     array: Any
     note: str = ""
+    unit: str | None = None
 
 
 class TablePart(NamedTuple):
@@ -107,9 +115,32 @@ class TablePart(NamedTuple):
     declared: Layout | None = None  # the coordinates, if the file's format says which they are
     geometry: str | None = None  # the file's own column that `declared` was unpacked from
     headerless: bool = False
+    crs: System | None = None  # of the `declared` coordinates
+    units: Mapping[str, str] = NOTHING  # of any columns, coordinates included
+    header: Mapping[str, Any] = NOTHING  # these three are as in `Meaning`
+    period: Sequence[float] | None = None
+    scale: Sequence[float] | None = None
 
 
 Part = ArrayPart | TablePart
+
+
+class About(NamedTuple):
+    """What a writer is told of the points in its tables. Their coordinates are the columns `layout.names`."""
+
+    layout: Layout
+    meaning: Meaning
+    source_column: str | None = None
+
+
+class OutputFile(NamedTuple):
+    """What the writer of a binary format is given, beside one or more tables."""
+
+    path: Path  # the name that the file will get, once it is whole
+    file: IO[bytes]  # empty, and seekable
+    schema: pa.Schema
+    about: About | None  # of the index that the rows are from
+    has_points: bool  # whether the tables have every coordinate. They are null in the row of a query that found nothing
 
 
 def row_namer(start: int = 0, file: str = "", line: Callable[[int], int] | None = None) -> RowNamer:

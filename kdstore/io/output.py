@@ -1,50 +1,89 @@
 """Tables out: to a file in the format of its extension, or to standard output."""
 
 import gzip
+import importlib
 import itertools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from kdstore.common.messages import show
 from kdstore.errors import InputError
+from kdstore.io.model import About, OutputFile
 from kdstore.system import files
 from kdstore.system.access import Access
 from kdstore.system.limits import usable_cores
 from kdstore.system.threads import in_order
 
-_TEXT_FORMATS = (".csv", ".tsv", ".jsonl", ".ndjson")
 _BATCH_ROWS, _BATCH_BYTES = 8192, 1 << 20  # rendered at a time: enough to repay a call, and in the cache
 _MAX_THREADS = 8
 
 
-def write(tables: Iterable[pa.Table], target: str | os.PathLike[str] | None, sources: Sequence[Access] = ()) -> None:
+class OutputFormat(NamedTuple):
+    extensions: tuple[str, ...]
+    writer: str | None  # the module of `formats/` with its `write(tables, output)`; None for text
+    needs_points: bool = False  # so the coordinates are written, whichever columns are asked for
+    has_ids: bool = True  # whether an export leads with them
+
+
+_TEXT = OutputFormat((".csv", ".tsv", ".jsonl", ".ndjson"), None)
+_FORMATS = (
+    _TEXT,
+    OutputFormat((".parquet",), "parquet"),
+    OutputFormat((".npz",), "npz"),
+)
+
+
+def output_format(target: str | os.PathLike[str] | None) -> OutputFormat:
+    if target is None or target == "-":
+        return _TEXT
+    extension, compressed = _extension(Path(target))
+    for some in [_TEXT] if compressed else _FORMATS:
+        if extension in some.extensions:
+            return some
+    others = ", ".join(extension for some in _FORMATS[1:] for extension in some.extensions)
+    raise InputError(
+        f"can't tell which format to write from the name {show(Path(target).name)}; "
+        f"end it in .csv, .tsv or .jsonl (each also with .gz), {others}"
+    )
+
+
+def _extension(path: Path) -> tuple[str, bool]:
+    """Return the extension of the contents, and whether they are to be compressed."""
+    compressed = path.suffix.lower() == ".gz"
+    return (Path(path.stem) if compressed else path).suffix.lower(), compressed
+
+
+def columns_for(target: str | None, names: Sequence[str], axes: Sequence[str]) -> list[str]:
+    """Return the columns to write, given those that were asked for."""
+    return list(dict.fromkeys([*axes, *names] if output_format(target).needs_points else names))
+
+
+def write(
+    tables: Iterable[pa.Table],
+    target: str | os.PathLike[str] | None,
+    sources: Sequence[Access] = (),
+    about: About | None = None,
+) -> None:
     """Write tables that share a schema. None or "-" is CSV on stdout. A file allows nobody more than `sources` do."""
-    tables = iter(tables)
+    tables, chosen = iter(tables), output_format(target)
     if target is None or target == "-":
         _write_stdout(tables)
         return
-    path = Path(target)
-    compressed = path.suffix.lower() == ".gz"
-    extension = (Path(path.stem) if compressed else path).suffix.lower()
-    if extension not in _TEXT_FORMATS and (compressed or extension not in (".parquet", ".npz")):
-        raise InputError(
-            f"can't tell which format to write from the name {show(path.name)}; "
-            "end it in .csv, .tsv or .jsonl (each also with .gz), .parquet or .npz"
-        )
+    path, first = Path(target), next(tables)
+    extension, compressed = _extension(path)
+    has_points = about is not None and set(about.layout.names or ()) <= set(first.column_names)
+    if chosen.needs_points and not has_points:
+        raise InputError(f"a {extension} file holds points, but these rows have no coordinates; write .csv or .parquet")
+    tables = itertools.chain([first], tables)
     with files.writing(path, sources) as file:
-        if extension == ".parquet":
-            from kdstore.io.formats.parquet import write_parquet
-
-            write_parquet(tables, file)
-        elif extension == ".npz":
-            from kdstore.io.formats.npy import write_npz
-
-            write_npz(tables, file, path.parent)
+        if chosen.writer:
+            output = OutputFile(path, file, first.schema, about, has_points)
+            importlib.import_module(f"kdstore.io.formats.{chosen.writer}").write(tables, output)
         elif compressed:
             with gzip.GzipFile(path.stem, "wb", compresslevel=4, fileobj=file, mtime=0) as packed:
                 _write_text(tables, packed.write, extension)

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -14,46 +14,17 @@ from kdstore.common.names import find, fold
 from kdstore.errors import InputError
 from kdstore.io import tables
 from kdstore.io.arrays import array_layout, as_array, is_ready, to_float64
+from kdstore.io.declarations import declared_units, factors, meaning_of, system_for, with_stated_system
 from kdstore.io.inputs import is_many, is_path, open_part, refuse_overwriting
 from kdstore.io.layout import AXES, choose, column_named
+from kdstore.io.meaning import UNDECLARED, Meaning
 from kdstore.io.model import ArrayPart, Chunk, Coords, Layout, Part, ReadRequest, RowNamer, TablePart, row_namer, spans
+from kdstore.io.source import Source
+from kdstore.io.systems import system_of
 from kdstore.io.text_options import UNSTATED, TextOptions
 from kdstore.io.values import Values
 
 _FROM_ZERO = row_namer()
-
-
-class Source:
-    """Points that can be iterated once, as at least one `Chunk`.
-
-    `single` says that the input was one point, `rows` is the total if that is known beforehand, and `labels` are
-    the rows' labels if they came from pandas. Whatever else has a row for each point is `aligned` to those.
-    """
-
-    def __init__(
-        self,
-        layout: Layout,
-        chunks: Iterable[Chunk],
-        rows: int | None = None,
-        single: bool = False,
-        labels: "Labels | None" = None,
-        dropped: Collection[str] = (),
-    ) -> None:
-        self.layout, self.rows, self.single, self.labels = layout, rows, single, labels
-        self._chunks, self._dropped = iter(chunks), dropped
-
-    def __iter__(self) -> Iterator[Chunk]:
-        return self._chunks
-
-    @property
-    def dropped(self) -> tuple[str, ...]:
-        """The columns that `keep` left out. There may be more once later files have been read."""
-        return tuple(self._dropped)
-
-    @classmethod
-    def of(cls, layout: Layout, chunk: Chunk) -> "Source":
-        """Wrap a chunk that was read for `layout`. Errors about its rows still name their file and line."""
-        return cls(layout, (chunk,), len(chunk.points))
 
 
 def read(
@@ -71,6 +42,10 @@ def read(
     notify: Callable[[str], None] | None = None,
     keep_option: str = "keep",
     first_row: int = 0,
+    known: Meaning = UNDECLARED,
+    crs: Any = None,
+    skip_invalid: bool = False,
+    open_index: Callable[[str, ReadRequest], TablePart] | None = None,
 ) -> Source:
     """Open `points`: an array, a table, one point, a path, or a list or iterator of those.
 
@@ -78,7 +53,8 @@ def read(
     `ignore` those to skip if present, and `values` adds more. `notify` gets a line about each file.
     `keep_option` is what errors call `keep`, and `first_row` is the number that they give the first row.
     `target` is a file that will be replaced or added to, and so is refused as input.
-    NaN, infinity and the range of coordinates are for the caller to check. A `Source` is returned as it is.
+    `known` is what the index's points mean: the input must agree, and is converted to its units. `crs` overrules files.
+    A missing coordinate is NaN. That, infinity and ranges are for the caller to check. A `Source` is returned as it is.
     """
     if type(points) is Source:
         return points
@@ -90,7 +66,7 @@ def read(
         if not isinstance(keep, Iterable):
             raise InputError(f"keep must be a list of column names, not {show(keep)}")
         keep = [name.strip() for name in keep.split(",") if name] if isinstance(keep, str) else list(keep)
-    if coords is None and values is None and not keep and is_ready(points) and points.size:
+    if coords is None and values is None and crs is None and not keep and is_ready(points) and points.size:
         if target is not None:
             refuse_overwriting(target, points)
         layout, single = array_layout(points.shape, space, like), points.ndim == 1
@@ -101,8 +77,13 @@ def read(
         if isinstance(coords, set) or not isinstance(coords, Iterable):
             raise InputError(f"coords must be a list of column names, not {show(coords)}")
         coords = [str(name) for name in coords]
-    request = ReadRequest(coords, space, like, chunk_bytes, text, notify, keep_option, first_row)
-    return _Reader(points, request, keep, ignore, target).source(values)
+    system = None if crs is None else system_of(crs)
+    if system and system.is_geographic and like is None:
+        space = space or "earth"
+    request = ReadRequest(
+        coords, space, like, chunk_bytes, text, notify, keep_option, first_row, system, skip_invalid, open_index
+    )
+    return _Reader(points, request, keep, ignore, target, known).source(values)
 
 
 class _Opened(NamedTuple):
@@ -123,10 +104,16 @@ class _Reader:
     _values: Values
 
     def __init__(
-        self, points: Any, request: ReadRequest, keep: Sequence[str] | None, ignore: Iterable[str], target: str | None
+        self,
+        points: Any,
+        request: ReadRequest,
+        keep: Sequence[str] | None,
+        ignore: Iterable[str],
+        target: str | None,
+        known: Meaning,
     ) -> None:
         self._request, self._keep, self._ignore, self._target = request, keep, list(ignore), target
-        self._is_many = is_many(points)
+        self._meaning, self._is_many = known, is_many(points)
         self._items = points if self._is_many else [points]
         self._is_iterator = not isinstance(self._items, list | tuple)  # which may use its arrays again
         self._dropped: dict[str, None] = {}
@@ -149,7 +136,9 @@ class _Reader:
             rows, labels = (first.rows, first.labels) if is_all else (None, self._joined_labels(first.layout))
             self._values = Values(values, labels, rows)
             chunks = self._every_chunk(self._chunks(first), stack.pop_all(), items)
-        return Source(first.layout, chunks, rows, first.single and not self._is_many, labels, self._dropped)
+        return Source(
+            first.layout, chunks, rows, first.single and not self._is_many, labels, self._dropped, lambda: self._meaning
+        )
 
     def _check_early(self, values: Any) -> None:
         """Refuse now what would otherwise fail only after the parts before it were read."""
@@ -188,8 +177,10 @@ class _Reader:
             refuse_overwriting(self._target, item)
         part = stack.enter_context(open_part(item, request, self._is_many))
         if isinstance(part, ArrayPart) and request.coords is not None:
-            part = tables.columns_part(part.array, request.chunk_bytes, part.note)
+            unit, part = part.unit, tables.columns_part(part.array, request.chunk_bytes, part.note)
+            part = part._replace(units=dict.fromkeys(part.names, unit)) if unit else part
         if isinstance(part, TablePart):
+            part = with_stated_system(part, request)
             layout, rows, single = choose(part, request), part.rows, part.single
         else:
             array = part.array
@@ -209,10 +200,16 @@ class _Reader:
         part, layout = opened.part, opened.layout
         self._values.check_labels(opened.labels, self._row)
         others = self._kept(part.names if isinstance(part, TablePart) else (), layout)
+        system = system_for(part, layout, self._request)
+        own = meaning_of(part, layout, system, others)
+        self._meaning = self._meaning.joined(own._replace(column_units={**own.column_units, **self._values.units}))
+        to_ours = factors(declared_units(part, layout, system), layout, self._meaning)
         if isinstance(part, TablePart):
             chunks = self._table_chunks(part, layout.names or (), others, opened.file)
         else:
             chunks = self._array_chunks(part.array, opened.file)
+        if set(to_ours) != {1}:
+            chunks = (chunk._replace(points=chunk.points * to_ours) for chunk in chunks)
         number = next(self._part_numbers)
         return (chunk._replace(file=opened.path, part=number) for chunk in chunks)
 
@@ -251,7 +248,7 @@ class _Reader:
     ) -> Iterator[Chunk]:
         for columns, line in part.batches(coordinates, others):
             name_row = row_namer(self._request.first_row + self._row, file, line)
-            axes = [_axis(name, columns[name], name_row) for name in coordinates]
+            axes = [_axis(name, columns[name], name_row, self._request.skip_invalid) for name in coordinates]
             points = np.empty((len(axes[0]), len(axes)))
             for axis, numbers in enumerate(axes):
                 points[:, axis] = numbers
@@ -295,7 +292,7 @@ def shifted(name_row: RowNamer, start: int) -> RowNamer:
     return lambda row: name_row(start + row)
 
 
-def _axis(name: str, column: Any, name_row: RowNamer) -> np.ndarray:
+def _axis(name: str, column: Any, name_row: RowNamer, skip_invalid: bool) -> np.ndarray:
     """Return one coordinate column as float64."""
     if type(column) in (list, tuple, range) or isinstance(getattr(column, "dtype", None), np.dtype):
         array = as_array(column)
@@ -305,4 +302,4 @@ def _axis(name: str, column: Any, name_row: RowNamer) -> np.ndarray:
             return to_float64(array, name_row)
     from kdstore.io.columns.adapters import to_coordinates
 
-    return to_coordinates(name, column, name_row)
+    return to_coordinates(name, column, name_row, skip_invalid)

@@ -9,6 +9,7 @@ import numpy as np
 
 from kdstore.common.labels import Labels, aligned, is_pandas, labels_of
 from kdstore.common.messages import listing, show
+from kdstore.common.units import split_unit
 from kdstore.errors import InputError
 from kdstore.io.model import MAX_COLUMNS, Cells, RawChunk, TablePart, spans
 
@@ -49,7 +50,7 @@ def table_part(table: Any, chunk_bytes: int) -> TablePart:
         return structured_part(table, chunk_bytes)
     if not (isinstance(table, Mapping) or hasattr(table, "iloc") or _is_arrow_table(table)):
         return _arrow_stream_part(table, chunk_bytes)
-    columns = columns_by_name(table)
+    columns, units = without_units(columns_by_name(table))
     single = bool(columns) and all(map(is_scalar, columns.values()))
     if single:
         columns = {name: one_row(value) for name, value in columns.items()}
@@ -63,7 +64,7 @@ def table_part(table: Any, chunk_bytes: int) -> TablePart:
         ):
             yield RawChunk({name: rows_of(column, start, stop) for name, column in wanted.items()})
 
-    return TablePart(list(columns), batches, rows, single=single)
+    return TablePart(list(columns), batches, rows, single=single, units=units)
 
 
 def row_labels(points: Any, coordinates: Collection[str]) -> "Labels | None":
@@ -84,6 +85,12 @@ def columns_by_name(table: Any) -> dict[str, Any]:
         pairs = [(str(name), column) for name, column in table.items()]
     check_names([name for name, _ in pairs])
     return dict(pairs)
+
+
+def without_units(columns: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return columns as bare numbers, and the unit of each that was a quantity."""
+    pairs = {name: split_unit(column) for name, column in columns.items()}
+    return {name: bare for name, (bare, _) in pairs.items()}, {name: unit for name, (_, unit) in pairs.items() if unit}
 
 
 def is_scalar(value: Any) -> bool:

@@ -23,6 +23,7 @@ class Values:
 
     def __init__(self, values: Any, labels: "Labels | None", rows: int | None) -> None:
         given = {} if values is None else tables.columns_by_name(_as_table(values, labels, rows))
+        given, self.units = tables.without_units(given)
         self.names = list(given)
         self._scalars = {name: _once(name, value) for name, value in given.items() if tables.is_scalar(value)}
         columns = {name: column for name, column in given.items() if name not in self._scalars}

@@ -94,6 +94,8 @@ class Metric(NamedTuple):
     norm: int
     periodic: int
     period: Array  # a length for each axis, if `periodic`
+    scaled: int
+    scale: Array  # a factor for each axis's offsets, if `scaled`
     p: float  # the exponent, if GENERAL
     radius: float  # the distance that one radian covers, if SPHERE
 

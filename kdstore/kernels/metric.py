@@ -63,9 +63,15 @@ class Span(NamedTuple):
 
 
 @kernel
+def scaled(metric: Metric, axis: int, offset: Any) -> Any:
+    """Rounding keeps the order of offsets, so a box's bounds still hold for its points once both are scaled."""
+    return offset * metric.scale[axis] if metric.scaled else offset
+
+
+@kernel
 def point_offset(metric: Metric, span: Span, axis: int) -> Lanes:
     offset = absolute(load(span.target, axis * LEAF_SIZE, LEAF_SIZE) - span.low[axis])
-    return minimum(offset, metric.period[axis] - offset) if metric.periodic else offset
+    return scaled(metric, axis, minimum(offset, metric.period[axis] - offset) if metric.periodic else offset)
 
 
 @kernel
@@ -76,8 +82,8 @@ def box_offsets(metric: Metric, span: Span, axis: int) -> tuple[Lanes, Lanes]:
     near = maximum(maximum(low - span.high[axis], span.low[axis] - high), 0.0)
     far = maximum(high - span.low[axis], span.high[axis] - low)
     if metric.periodic:
-        return minimum(near, metric.period[axis] - far), minimum(far, metric.period[axis] - near)
-    return near, far
+        near, far = minimum(near, metric.period[axis] - far), minimum(far, metric.period[axis] - near)
+    return scaled(metric, axis, near), scaled(metric, axis, far)
 
 
 @kernel
@@ -230,6 +236,8 @@ def measure_limit(metric: Metric, distance: float) -> float:
 
     Squaring the radius isn't enough: it misses a quarter of all points at their own returned distance.
     """
+    if distance < 0:  # a query that is skipped
+        return distance
     key = key_limit(metric, distance)
     if not is_squared(metric):
         return key

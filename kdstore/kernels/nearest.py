@@ -10,6 +10,7 @@ from kdstore.kernels.arguments import (
     FANOUT,
     HAS_INVALID,
     HAS_TINY,
+    LARGEST_COORDINATE,
     MAX_DEPTH,
     MAX_DIM,
     MAX_SQUAD,
@@ -113,6 +114,10 @@ def search_nearest(
     """Answer the queries from `start` to `stop` in the batch's order. Returns 0, DAMAGED or UNUSUAL."""
     if batch.unchecked and inspect(start * metric.dim, stop * metric.dim, batch.queries) & (HAS_INVALID | HAS_TINY):
         return UNUSUAL
+    if metric.scaled and batch.unchecked:
+        for place in range(start * metric.dim, stop * metric.dim):
+            if abs(batch.queries[place]) * metric.scale[place % metric.dim] > LARGEST_COORDINATE:
+                return UNUSUAL
     rows, targets, levels = local(np.int64, MAX_SQUAD), local(np.int64, MAX_SQUAD), local(np.int64, MAX_SQUAD)
     bounds, reaches = local(Bound(0.0, 0, 0.0, 0, 0), MAX_SQUAD), local(np.float64, MAX_SQUAD)
     nodes, gaps = local(np.int64, TRAIL_NODES), local(np.float64, TRAIL_GAPS)

@@ -28,6 +28,7 @@ from kdstore.kernels.arguments import (
     Tree,
     Wanted,
 )
+from kdstore.kernels.metric import scaled
 from kdstore.kernels.moves import Squad, gaps_to_children, scan_leaves
 from kdstore.kernels.toolchain.compiler import kernel
 from kdstore.kernels.toolchain.memory import at, count_bits, first_bit, local, prefetch
@@ -60,15 +61,17 @@ class Rough(NamedTuple):
 
 
 @kernel
-def roughen(dim: int, tree: Tree, batch: Batch, squad: Squad, room: Rough) -> Rough:
+def roughen(metric: Metric, tree: Tree, batch: Batch, squad: Squad, room: Rough) -> Rough:
+    dim = metric.dim
     boxes, extent = node_boxes(tree.boxes, dim, tree.root), 1e-100
     for axis in range(dim):
         room.origin[axis] = smallest(load(boxes, 2 * axis * FANOUT, FANOUT))
-        extent = max(extent, largest(load(boxes, (2 * axis + 1) * FANOUT, FANOUT)) - room.origin[axis])
+        width = largest(load(boxes, (2 * axis + 1) * FANOUT, FANOUT)) - room.origin[axis]
+        extent = max(extent, scaled(metric, axis, width))
     for member in range(squad.size):
         for axis in range(dim):
             value = batch.queries[squad.rows[member] * dim + axis]
-            room.queries[member * dim + axis] = (value - room.origin[axis]) / extent
+            room.queries[member * dim + axis] = scaled(metric, axis, value - room.origin[axis]) / extent
     return Rough(room.origin, 1 / extent, room.queries, room.leaf)
 
 
@@ -89,11 +92,12 @@ def next_member(waiting: int, otherwise: int) -> tuple[int, int]:
 
 
 @kernel
-def may_reach(dim: int, points: Array, squad: Squad, waiting: int, rough: Rough) -> int:
+def may_reach(metric: Metric, points: Array, squad: Squad, waiting: int, rough: Rough) -> int:
     """Return the waiting members that may have a point of the leaf in reach."""
+    dim = metric.dim
     for axis in range(dim):
         values = load(points, axis * LEAF_SIZE, LEAF_SIZE)
-        store(rough.leaf, axis * LEAF_SIZE, narrow((values - rough.origin[axis]) * rough.scale))
+        store(rough.leaf, axis * LEAF_SIZE, narrow(scaled(metric, axis, values - rough.origin[axis]) * rough.scale))
     reached, first = 0, load_narrow(rough.leaf, 0, LEAF_SIZE)
     while waiting:  # four at a time, since each sum has to wait for its last step
         a, waiting = next_member(waiting, 0)
@@ -119,7 +123,7 @@ def sweep(
     rough = Rough(local(np.float64, MAX_DIM), 0.0, local(np.float32, ROUGH_QUERIES), local(np.float32, ROUGH_LEAF))
     is_rough = metric.norm == EUCLIDEAN and not metric.periodic
     if is_rough:
-        rough = roughen(metric.dim, tree, batch, squad, rough)
+        rough = roughen(metric, tree, batch, squad, rough)
     for node in range(tree.root + 1):
         note_node(tree, node)
         if link(tree.links, node, FIRST_CHILD) != TWIG:
@@ -136,6 +140,6 @@ def sweep(
                 waiting |= (squad.gaps[member * FANOUT + lane] <= squad.reaches[member]) << member
             waiting &= members
             if is_rough and count_bits(waiting) > 2:
-                waiting = may_reach(metric.dim, leaf_points(tree, metric.dim, leaf), squad, waiting, rough)
+                waiting = may_reach(metric, leaf_points(tree, metric.dim, leaf), squad, waiting, rough)
             scan_leaves(metric, wanted, tree, own_leaf, batch, squad, waiting, pools)
     return 0

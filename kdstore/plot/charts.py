@@ -116,8 +116,13 @@ class Plane(Chart):
     def outer_spots(self, root: Node) -> np.ndarray:
         return self.spots(np.array([root.low, root.high], float))
 
+    @property
+    def _scales(self) -> np.ndarray:
+        """The distance that a unit across, and a unit up, each count for."""
+        return np.resize(self.space.scale[list(self.shown)], 2) if len(self.space.scale) else np.ones(2)
+
     def aspect(self, limits: np.ndarray) -> float:
-        return 1.0
+        return float(self._scales[1] / self._scales[0])
 
     def ball(self, point: np.ndarray, radius: float, p: float) -> np.ndarray:
         """A p-norm ball projects to the p-norm ball of the same radius."""
@@ -125,8 +130,11 @@ class Plane(Chart):
         rim /= np.abs(rim).max(axis=1, keepdims=True)  # a square, so that no power overflows
         rim /= np.linalg.norm(rim, p, axis=1, keepdims=True)
         if len(self.shown) == 1:
-            return np.array([[-1, -1], [1, -1], [1, 1], [-1, 1], [-1, -1]]) * [radius, 0.06] + self.spots(point[None])
-        return self.spots(point[None]) + radius * rim
+            return np.array([[-1, -1], [1, -1], [1, 1], [-1, 1], [-1, -1]]) * [
+                radius / self._scales[0],
+                0.06,
+            ] + self.spots(point[None])
+        return self.spots(point[None]) + radius * rim / self._scales
 
     def around(self, point: np.ndarray, radius: float) -> np.ndarray:
         return self.ball(point, radius, math.inf)

@@ -12,6 +12,7 @@ from kdstore.common.messages import counted
 from kdstore.errors import InputError
 from kdstore.index import Index
 from kdstore.plot.charts import Chart, chart_for
+from kdstore.reading import read_queries
 from kdstore.results import Records
 from kdstore.tree.outline import Node, outline
 
@@ -78,7 +79,7 @@ def _points(rows: Records) -> np.ndarray:
 
 
 def _ask(index: Index, point: Any, k: int, p: float) -> Query:
-    given = [row for chunk in index._view.read_queries(point, None) for row in chunk.points[:2]]
+    given = [row for chunk in read_queries(index._view, point, None) for row in chunk.points[:2]]
     if len(given) != 1:
         raise InputError(f"point must be one point, not {'several' if given else 'none'}")
     near = index.nearest(point, min(options.whole_number("k", k, 1), max(len(index), 1)), p=p)

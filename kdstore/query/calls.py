@@ -3,6 +3,7 @@
 They share these arguments:
 
 - `points`: an array, a table, a file, chunks of those, or one point. `coords` names a table's coordinates.
+- `skip_invalid`: a query with a missing or impossible coordinate finds nothing, instead of being refused.
 - `p`: the Minkowski exponent, from 1 to `inf`.
 - `where`: an expression on columns, coordinates and `id`, or a bool for each id. Only points that pass are found.
 - `workers`: threads to use; by default, every core that the process may use.
@@ -10,23 +11,25 @@ They share these arguments:
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, SupportsFloat, TypeVar
 
 import numpy as np
 
 from kdstore.common import options
 from kdstore.errors import IndexStateError, InputError
+from kdstore.io.model import ReadRequest, TablePart
 from kdstore.query.inspection import scan
 from kdstore.query.nearest import NearestRequest, answer_few
 from kdstore.query.pairs import PairsRequest
 from kdstore.query.ranges import RangeRequest
+from kdstore.reading import index_part, read_queries
 from kdstore.results import Matches, Neighbors, Pairs, Records
 from kdstore.view import View
 
 if TYPE_CHECKING:
     from kdstore.query.predictions import Prediction
 
-Distance = float | str  # on earth and sky, a string may have a unit: "25km"
+Distance = float | str | SupportsFloat  # a string such as "25km", or a quantity, if the index has a unit
 Where = str | np.ndarray | None
 Result = TypeVar("Result", bound=Records)
 _PLAIN = (float, int)
@@ -42,6 +45,10 @@ class Searches:
             raise IndexStateError("the index is closed; open it again")
         return view
 
+    def _as_part(self, request: ReadRequest) -> TablePart:
+        """Return every live row, as points to index or to query with."""
+        return index_part(self._view, request)
+
     def nearest(
         self,
         points: Any,
@@ -51,6 +58,7 @@ class Searches:
         max_distance: Distance = math.inf,
         eps: float = 0,
         coords: Any = None,
+        skip_invalid: bool = False,
         where: Where = None,
         workers: int | None = None,
     ) -> Neighbors:
@@ -69,7 +77,9 @@ class Searches:
             and (found := answer_few(view, points, k, p, max_distance)) is not None
         ):
             return found
-        return NearestRequest(view, k, p, max_distance, eps, where, workers).answer(view.read_queries(points, coords))
+        return NearestRequest(view, k, p, max_distance, eps, where, workers).answer(
+            read_queries(view, points, coords, skip_invalid)
+        )
 
     def iter_nearest(
         self,
@@ -80,13 +90,14 @@ class Searches:
         max_distance: Distance = math.inf,
         eps: float = 0,
         coords: Any = None,
+        skip_invalid: bool = False,
         where: Where = None,
         workers: int | None = None,
     ) -> Iterator[Neighbors]:
         """Like `nearest`, in pieces of bounded size, reading the queries as it goes."""
         view = self._view
         request = NearestRequest(view, k, p, max_distance, eps, where, workers)
-        return _in_pieces(request.stream(view.read_queries(points, coords)))
+        return _in_pieces(request.stream(read_queries(view, points, coords, skip_invalid)))
 
     def self_nearest(
         self,
@@ -122,12 +133,13 @@ class Searches:
         p: float = 2,
         sort: bool = False,
         coords: Any = None,
+        skip_invalid: bool = False,
         where: Where = None,
         workers: int | None = None,
     ) -> Matches:
         """Find the points within `radius`, one value or one per query. `sort` orders by distance, then id."""
         request = RangeRequest(self._view, where, workers, sort)
-        [balls] = request.balls(request.centres(points, coords, radius), radius, p, whole=True)
+        [balls] = request.balls(request.centres(points, coords, radius, skip_invalid), radius, p, whole=True)
         return request.collect(balls, "iter_within or count_within")
 
     def iter_within(
@@ -138,13 +150,14 @@ class Searches:
         p: float = 2,
         sort: bool = False,
         coords: Any = None,
+        skip_invalid: bool = False,
         where: Where = None,
         workers: int | None = None,
     ) -> Iterator[Matches]:
         """Like `within`, in pieces of bounded size. A query's hits may span pieces, each sorted by itself."""
         request = RangeRequest(self._view, where, workers, sort)
         return _in_pieces(
-            request.stream(request.balls(request.centres(points, coords, radius), radius, p, whole=False))
+            request.stream(request.balls(request.centres(points, coords, radius, skip_invalid), radius, p, whole=False))
         )
 
     def count_within(
@@ -154,12 +167,13 @@ class Searches:
         *,
         p: float = 2,
         coords: Any = None,
+        skip_invalid: bool = False,
         where: Where = None,
         workers: int | None = None,
     ) -> np.ndarray:
         """Count the points within `radius` of each query."""
         request = RangeRequest(self._view, where, workers)
-        source = request.centres(points, coords, radius)
+        source = request.centres(points, coords, radius, skip_invalid)
         counts = request.count(request.balls(source, radius, p, whole=False))
         return counts[0] if source.single else counts
 
@@ -246,6 +260,7 @@ class Searches:
         max_distance: Distance = math.inf,
         eps: float = 0,
         coords: Any = None,
+        skip_invalid: bool = False,
         where: Where = None,
         workers: int | None = None,
     ) -> "np.ndarray | Prediction":
@@ -259,7 +274,7 @@ class Searches:
         view = self._view
         request, source = (
             NearestRequest(view, k, p, max_distance, eps, where, workers),
-            view.read_queries(points, coords),
+            read_queries(view, points, coords, skip_invalid),
         )
         return classify(view, request.stream(source), source.single, column, weights, ties, probabilities)
 
@@ -274,6 +289,7 @@ class Searches:
         max_distance: Distance = math.inf,
         eps: float = 0,
         coords: Any = None,
+        skip_invalid: bool = False,
         where: Where = None,
         workers: int | None = None,
     ) -> np.ndarray:
@@ -283,7 +299,7 @@ class Searches:
         view = self._view
         request, source = (
             NearestRequest(view, k, p, max_distance, eps, where, workers),
-            view.read_queries(points, coords),
+            read_queries(view, points, coords, skip_invalid),
         )
         return regress(view, request.stream(source), source.single, column, weights)
 

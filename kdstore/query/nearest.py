@@ -43,17 +43,22 @@ class NearestRequest:
         return Neighbors(self._view, distances, ids, own_ids, first)._read_with(self._workers)
 
     def answer(self, source: Source) -> Neighbors:
-        queries, tiny = self._view.space.place_all(source, self._workers)
+        queries, tiny, skipped = self._view.space.place_queries(source, self._workers)
         require_room(HIT_BYTES * len(queries) * self._k, f"{len(queries) * self._k:,} neighbours", "iter_nearest")
         distances, ids = self._search(queries, tiny)
+        if len(skipped):
+            distances[skipped], ids[skipped] = math.inf, MISSING
         return self._result(distances[0], ids[0]) if source.single else self._result(distances, ids)
 
     def stream(self, source: Source) -> Iterator[Neighbors]:
         step, done = max(PIECE // self._k, 1), 0
         for chunk in source:
-            queries, tiny = self._view.space.place(chunk, self._workers)
+            queries, tiny, _ = self._view.space.place_queries([chunk], self._workers)
             for start in range(0, len(queries), step):
                 distances, ids = self._search(queries[start : start + step], tiny)
+                if chunk.invalid is not None:
+                    skipped = chunk.invalid[start : start + step]
+                    distances[skipped], ids[skipped] = math.inf, MISSING
                 yield self._result(distances, ids, first=done)
                 done += len(ids)
 

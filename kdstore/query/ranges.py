@@ -14,6 +14,7 @@ from kdstore.io import Chunk, Source
 from kdstore.io.inputs import is_many
 from kdstore.io.model import row_namer
 from kdstore.kernels.arguments import Metric, Regions
+from kdstore.reading import read_queries
 from kdstore.results import Matches
 from kdstore.space.base import BoxTest
 from kdstore.system.limits import require_room
@@ -21,6 +22,7 @@ from kdstore.tree.search.ranges import Found, RangeSearch, regions_of
 from kdstore.view import View
 
 WAVE = 1 << 18  # queries streamed at a time
+NO_REACH = -1.0  # the radius of a query that is skipped
 SORTING_BYTES = 32  # that a thread needs for each hit of the query that it sorts
 REFINED_HIT_BYTES = 96  # with its place, its coordinates or columns, and the copy that passes
 Refinement = Callable[[int, Found], np.ndarray]  # given the first query's number, which of some hits stay
@@ -39,14 +41,14 @@ class RangeRequest:
         self._view, self._workers, self._sort = view, options.worker_count(workers), options.flag("sort", sort)
         self._selection = Selection(view, where, self._workers)
 
-    def centres(self, points: Any, coords: Any, radius: Any) -> Source:
+    def centres(self, points: Any, coords: Any, radius: Any, skip_invalid: Any) -> Source:
         """Open the queries that `radius` is for."""
         if isinstance(points, Iterator) and is_pandas(radius, "Series"):
             raise InputError(
                 "radius has pandas labels, but those of an iterator's queries can't be seen beforehand; pass the "
                 "queries as a list, or radius.to_numpy() if its rows are in their order"
             )
-        return self._view.read_queries(points, coords)
+        return read_queries(self._view, points, coords, skip_invalid)
 
     def balls(self, source: Source, radius: Any, p: Any, whole: bool) -> Iterator[Areas]:
         """Check the arguments now, and return the balls: all together if `whole`, or else as they are read."""
@@ -61,17 +63,19 @@ class RangeRequest:
 
         def areas() -> Iterator[Areas]:
             done = 0
-            for points, tiny in [space.place_all(source, self._workers)] if whole else map(space.place, source):
-                metric, step = (
-                    space.metric(exponent, tiny or self._view.scope.tiny),
-                    max(len(points) if whole else WAVE, 1),
-                )
-                for wave in np.split(points, range(step, len(points), step)):
-                    own = radii[done : done + len(wave)] if radii.ndim else radii[None]
-                    done += len(wave)
-                    if radii.ndim and (whole or done > len(radii)):
-                        check_count(done)
-                    yield Areas(metric, regions_of(wave, wave, own))
+            for chunks in [source] if whole else ([chunk] for chunk in source):
+                points, tiny, skipped = space.place_queries(chunks, self._workers)
+                metric = space.metric(exponent, tiny or self._view.scope.tiny)
+                own = radii[done : done + len(points)] if radii.ndim else radii[None]
+                done += len(points)
+                if radii.ndim and (whole or done > len(radii)):
+                    check_count(done)
+                if len(skipped):
+                    own = np.resize(own, len(points))
+                    own[skipped] = NO_REACH
+                for start in range(0, max(len(points), 1), max(len(points), 1) if whole else WAVE):
+                    wave = slice(start, None if whole else start + WAVE)
+                    yield Areas(metric, regions_of(points[wave], points[wave], own[wave] if len(own) > 1 else own))
             check_count(done)
 
         check_count(source.rows)
@@ -84,7 +88,7 @@ class RangeRequest:
             points = itertools.chain(first, points)
             if first and is_pandas(first[0], "DataFrame"):
                 points = [part.copy() if hasattr(part, "copy") else part for part in points]  # it may use one again
-        return self._view.read_queries(points, coords)
+        return read_queries(self._view, points, coords)
 
     def boxes(self, low: Source, high: Any, coords: Any) -> Areas:
         high = self.corners(high, coords)

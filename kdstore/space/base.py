@@ -10,10 +10,13 @@ import numpy as np
 from kdstore.common import options
 from kdstore.common.messages import show
 from kdstore.common.names import unclashed
-from kdstore.errors import InputError
+from kdstore.common.units import DEGREES, METRES, factor, split_unit
+from kdstore.errors import ArgumentError, InputError
 from kdstore.io import Chunk, Layout
+from kdstore.io.systems import common_system
 from kdstore.kernels import calls
 from kdstore.kernels.arguments import FANOUT, HAS_INVALID, LARGEST_COORDINATE, Metric
+from kdstore.space.meaning import meaning_in
 from kdstore.store.manifest import Schema
 from kdstore.system.threads import share_out
 
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 OPEN = 1e300  # past every coordinate, but short of the infinite bounds that mark a node's absent children
+NO_ROWS = np.empty(0, np.int64)
 
 
 class Placed(NamedTuple):
@@ -28,6 +32,14 @@ class Placed(NamedTuple):
 
     points: np.ndarray
     tiny: bool  # some coordinate is too small to square
+
+
+class Targets(NamedTuple):
+    """Queries as the tree sees them."""
+
+    points: np.ndarray
+    tiny: bool
+    skipped: np.ndarray  # the rows, ascending, that are to find nothing
 
 
 class BoxTest(Protocol):
@@ -44,7 +56,7 @@ class Boxes(NamedTuple):
 
 
 class Space:
-    units: ClassVar[dict[str, float]] = {"": 1.0}  # that a distance may be written in
+    unit: str | None = None  # of distances, if it is known
     takes_points_as_given: ClassVar[bool] = False  # whether a valid query needs no placing
 
     def __init__(self, schema: Schema) -> None:
@@ -52,6 +64,8 @@ class Space:
         self.layout = Layout(self.name, self.dim, None if schema.coords is None else tuple(schema.coords))
         self.axes = list(schema.coords or _unnamed_axes(schema))
         self.period = np.array([length or math.inf for length in schema.period or []], float)  # empty if none wraps
+        self.scale = np.array(schema.scale if set(schema.scale or ()) - {1} else [], float)  # empty if none is scaled
+        self.meaning = meaning_in(schema)._replace(header={}, column_units={})  # what queries must agree with
         self.tree_dim = self.dim
         self.coordinate_columns: list[str] = []  # the stored columns that hold the user's coordinates, if any do
 
@@ -61,9 +75,23 @@ class Space:
     def place(self, chunk: Chunk, workers: int = 1, storing: bool = False) -> Placed:
         """Check a chunk's points, and return them as the tree holds them."""
 
-    def place_all(self, chunks: Iterable[Chunk], workers: int) -> Placed:
-        parts, tiny = zip(*(self.place(chunk, workers) for chunk in chunks), strict=True)
-        return Placed(parts[0] if len(parts) == 1 else np.concatenate(parts), any(tiny))
+    def is_valid(self, points: np.ndarray) -> np.ndarray:
+        """Return which of some coordinates are possible ones."""
+        return np.abs(points) <= LARGEST_COORDINATE
+
+    def place_queries(self, chunks: Iterable[Chunk], workers: int = 1) -> Targets:
+        """Place some chunks of queries as one. Those that are to be skipped stand at the origin."""
+        parts, skipped, done = [], [NO_ROWS], 0
+        for chunk in chunks:
+            if chunk.invalid is not None:
+                skipped.append(np.flatnonzero(chunk.invalid) + done)
+                chunk = chunk._replace(points=np.where(chunk.invalid[:, None], 0.0, chunk.points))
+            parts.append(self.place(chunk, workers))
+            done += len(chunk.points)
+        points = parts[0].points if len(parts) == 1 else np.concatenate([part.points for part in parts])
+        return Targets(
+            points, any(part.tiny for part in parts), np.concatenate(skipped) if len(skipped) > 1 else NO_ROWS
+        )
 
     def stored_columns(self, chunk: Chunk) -> "pa.Table | None":
         """Return a chunk's columns, led by `coordinate_columns`."""
@@ -84,11 +112,16 @@ class Space:
 
     def require_same(self, other: "Space") -> None:
         """Refuse to compare points of two spaces that differ."""
+        common_system(self.meaning.crs, other.meaning.crs)
         ours, theirs = (
-            f"{space.dim}-D {space.name}, period {space.period.tolist() or None}" for space in (self, other)
+            f"{space.dim}-D {space.name}, period {space.period.tolist() or None}, scale {space.scale.tolist() or None}"
+            for space in (self, other)
         )
         if ours != theirs:
             raise InputError(f"both indexes must be in the same space, but one is {ours} and the other {theirs}")
+        for own, unit in zip(self.meaning.units, other.meaning.units, strict=False):
+            if own and unit and factor(own, unit) != 1:
+                raise InputError(f"both indexes must be in the same units, but one has {show(own)} for {show(unit)}")
 
     # Distances
 
@@ -100,12 +133,36 @@ class Space:
         """Return the metric for the exponent `p`, or for boxes if it is None."""
 
     def distance(self, name: str, value: Any) -> float:
-        if isinstance(value, str):
-            value = options.quantity(name, value, self.units)
+        if type(value) not in (float, int):
+            value = (
+                options.quantity(name, value, self._written_units())
+                if isinstance(value, str)
+                else self._bare(name, value)
+            )
         return options.number(name, value, 0) + 0.0  # never -0.0
+
+    def size_of(self, unit: str) -> float | None:
+        """Return the distance that one `unit` is, or None if it is no measure of distance here."""
+        return factor(unit, self.unit) if self.unit else None
+
+    def _written_units(self) -> dict[str, float]:
+        return {"": 1.0} | {unit: size for unit in (*METRES, *DEGREES) if (size := self.size_of(unit))}
+
+    def _bare(self, name: str, value: Any) -> Any:
+        """Return a quantity as plain numbers in our unit, and anything else as it is."""
+        numbers, unit = split_unit(value)
+        if unit is None:
+            return numbers
+        if (size := self.size_of(unit)) is None:
+            ours = f"are in {show(self.unit)}" if self.unit else "have no declared unit; pass a plain number"
+            raise ArgumentError(name, f"is in {show(unit)}, but the index's distances {ours}")
+        return numbers * size
 
     def radii(self, radius: Any, first_row: int = 0) -> np.ndarray:
         """Return one radius as a 0-D array, or one for each query as a 1-D array."""
+        radius = self._bare("radius", radius)
+        if isinstance(radius, list | tuple) and any(hasattr(value, "unit") for value in radius):
+            radius = [self._bare("radius", value) for value in radius]
         try:
             given = np.asarray(radius)
         except ValueError:
@@ -170,8 +227,9 @@ def check_finite(chunk: Chunk, workers: int) -> int:
     return found
 
 
-def refuse(chunk: Chunk, is_bad: np.ndarray, rule: str) -> None:
+def refuse(chunk: Chunk, is_bad: np.ndarray, rule: str, instead: str = "") -> None:
     row, axis = np.argwhere(is_bad)[0].tolist()
-    raise InputError(
-        f"{chunk.name_row(row)} has the coordinate {float(chunk.points[row, axis])!r}, but coordinates {rule}"
-    )
+    value, skip = float(chunk.points[row, axis]), "skip_invalid=True (--skip-invalid) skips such rows"
+    if math.isnan(value):
+        raise InputError(f"{chunk.name_row(row)} has a missing (empty, null, NaN or masked) coordinate; {skip}")
+    raise InputError(f"{chunk.name_row(row)} has the coordinate {value!r}, but coordinates {rule}; {instead or skip}")

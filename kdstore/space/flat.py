@@ -15,6 +15,7 @@ from kdstore.kernels.arguments import (
     GENERAL,
     HAS_TINY,
     HAS_WIDE,
+    LARGEST_COORDINATE,
     MANHATTAN,
     TINY,
     Fixed,
@@ -22,7 +23,10 @@ from kdstore.kernels.arguments import (
 )
 from kdstore.kernels.calls import fixed_dim
 from kdstore.space.base import Boxes, Placed, Space, check_finite, refuse
+from kdstore.space.meaning import distance_unit
+from kdstore.store.manifest import Schema
 
+SMALL_SCALE = 2.0**-20  # below this, the scaled offset between two ordinary coordinates may underflow when squared
 _NORMS = {None: BOX, 1.0: MANHATTAN, 2.0: EUCLIDEAN, math.inf: CHEBYSHEV}
 
 
@@ -30,15 +34,24 @@ class Flat(Space):
     takes_points_as_given: ClassVar[bool] = True
     _float32_rule = "must fit float32 exactly"
 
+    def __init__(self, schema: Schema) -> None:
+        super().__init__(schema)
+        self.unit = distance_unit(schema)
+
+    def is_valid(self, points: np.ndarray) -> np.ndarray:
+        return np.abs(points) <= LARGEST_COORDINATE / (np.maximum(self.scale, 1) if len(self.scale) else 1)
+
     def place(self, chunk: Chunk, workers: int = 1, storing: bool = False) -> Placed:
         return self._placed(chunk, chunk.points, check_finite(chunk, workers), storing)
 
     def _placed(self, chunk: Chunk, points: np.ndarray, found: int, storing: bool) -> Placed:
         """Return a chunk's `points`, in which `inspect` has `found` those bits."""
+        if len(self.scale) and self.scale.max() > 1 and not (is_valid := self.is_valid(chunk.points)).all():
+            refuse(chunk, ~is_valid, "must be at most 1e150 in size once they are scaled")
         if storing and self.dtype == "float32" and found & HAS_WIDE:
             with np.errstate(over="ignore"):
                 is_wide = points.astype(np.float32) != points
-            refuse(chunk, is_wide, f'{self._float32_rule}; use dtype="float64" (--dtype float64)')
+            refuse(chunk, is_wide, self._float32_rule, 'use dtype="float64" (--dtype float64)')
         return Placed(points, bool(found & HAS_TINY))
 
     def wrap(self, points: np.ndarray) -> np.ndarray:
@@ -55,6 +68,9 @@ class Flat(Space):
             raise InputError(f"the two indexes order their coordinates differently: {self.axes} and {other.axes}")
 
     def metric(self, p: float | None, tiny: bool = False) -> Metric:
+        tiny = tiny or (len(self.scale) > 0 and self.scale.min() < SMALL_SCALE)
         norm = TINY if tiny and p == 2 else _NORMS.get(p, GENERAL)
-        is_periodic = len(self.period) > 0 and norm != BOX
-        return Metric(fixed_dim(self.dim), Fixed(norm), Fixed(is_periodic), self.period, p or 0.0, radius=0.0)
+        is_periodic, is_scaled = (Fixed(len(values) > 0 and norm != BOX) for values in (self.period, self.scale))
+        return Metric(
+            fixed_dim(self.dim), Fixed(norm), is_periodic, self.period, is_scaled, self.scale, p or 0.0, radius=0.0
+        )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from kdstore.common.messages import show
+from kdstore.common.units import factor
 from kdstore.errors import ArgumentError, InputError
 from kdstore.io import Chunk
 from kdstore.io.layout import AXES
@@ -20,8 +21,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 EARTH_RADIUS = 6_371_008.8  # metres
-_DEGREES = {"deg": 1.0, "°": 1.0, "arcmin": 1 / 60, "arcsec": 1 / 3600, "mas": 1 / 3.6e6, "rad": math.degrees(1)}
-_METRES = {"m": 1.0, "km": 1000.0, "cm": 0.01, "ft": 0.3048, "mi": 1609.344, "nmi": 1852.0}
+LONGITUDES = (-360, 720)  # beyond these, a number is a stand-in for a missing value, such as -999
 
 
 class Sphere(Space):
@@ -32,12 +32,18 @@ class Sphere(Space):
     def __init__(self, schema: Schema) -> None:
         super().__init__(schema)
         self.tree_dim, self.coordinate_columns = 3, self.axes
+        self._limits = [(-90, 90) if axis == self.latitude_axis else LONGITUDES for axis in range(2)]
+
+    def is_valid(self, points: np.ndarray) -> np.ndarray:
+        low, high = np.transpose(self._limits)
+        return (low <= points) & (points <= high)
 
     def place(self, chunk: Chunk, workers: int = 1, storing: bool = False) -> Placed:
         check_finite(chunk, workers)
-        if np.abs(chunk.points[:, self.latitude_axis]).max(initial=0) > 90:
-            is_past = (np.abs(chunk.points) > 90) & (np.arange(2) == self.latitude_axis)
-            refuse(chunk, is_past, f"in {show(self.axes[self.latitude_axis])} must be from -90 to 90 degrees")
+        for axis, (low, high) in enumerate(self._limits):
+            if (angles := chunk.points[:, axis]).min(initial=0) < low or angles.max(initial=0) > high:
+                is_past = ~self.is_valid(chunk.points) & (np.arange(2) == axis)
+                refuse(chunk, is_past, f"in {show(self.axes[axis])} must be from {low} to {high} degrees")
         return Placed(self.unit_vectors(chunk.points, workers), tiny=False)
 
     def unit_vectors(self, degrees: np.ndarray, workers: int = 1) -> np.ndarray:
@@ -89,22 +95,31 @@ class Sphere(Space):
         return p
 
     def metric(self, p: float | None, tiny: bool = False) -> Metric:
-        return Metric(Fixed(3), Fixed(BOX if p is None else SPHERE), Fixed(False), self.period, p or 0.0, self.radius)
+        return Metric(
+            Fixed(3),
+            Fixed(BOX if p is None else SPHERE),
+            Fixed(False),
+            self.period,
+            Fixed(False),
+            self.scale,
+            p or 0.0,
+            self.radius,
+        )
 
 
 class Earth(Sphere):
     """Latitude, then longitude. Distances are in metres."""
 
     radius, latitude_axis, west = EARTH_RADIUS, 0, -180.0
-    units: ClassVar[dict[str, float]] = {
-        "": 1.0,
-        **_METRES,
-        **{unit: math.radians(size) * EARTH_RADIUS for unit, size in _DEGREES.items()},
-    }
+    unit = "m"
+
+    def size_of(self, unit: str) -> float | None:
+        degrees = factor(unit, "deg")
+        return super().size_of(unit) if degrees is None else math.radians(degrees) * EARTH_RADIUS
 
 
 class Sky(Sphere):
     """Right ascension, then declination. Distances are in degrees."""
 
     radius, latitude_axis, west = math.degrees(1), 1, 0.0
-    units: ClassVar[dict[str, float]] = {"": 1.0, **_DEGREES}
+    unit = "deg"

@@ -16,7 +16,7 @@ from kdstore.kernels.arguments import LEAF_SIZE
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest"
-FEATURES: frozenset[str] = frozenset()  # that a manifest may list under "requires"
+FEATURES: frozenset[str] = frozenset({"scale"})  # that a manifest may list under "requires"
 
 
 class Schema(NamedTuple):
@@ -32,9 +32,11 @@ class Schema(NamedTuple):
     retired: Sequence[int] = ()  # the numbers of dropped columns, which are never used again
     optional: Sequence[str] = ()  # columns that an append may lack
     source_column: str | None = None  # the column that holds each row's file name
-    crs: str | None = None  # the reference system, as WKT
+    crs: dict[str, Any] | None = None  # the reference system: its WKT, its name and its units
     scale: list[float] | None = None  # a factor for each axis, applied when distances are measured
     header: dict[str, Any] | None = None  # by format, what the input's header declared
+    units: list[str | None] | None = None  # of each coordinate, in flat space
+    column_units: dict[str, str] | None = None
 
     @property
     def numbers(self) -> dict[str, int]:
@@ -53,6 +55,7 @@ class Schema(NamedTuple):
             dropped=[*self.dropped, *names],
             retired=sorted([*self.retired, *(numbers[name] for name in names)]),
             optional=[name for name in self.optional if name not in names],
+            column_units={name: unit for name, unit in (self.column_units or {}).items() if name not in names} or None,
             source_column=None if self.source_column in names else self.source_column,
         )
 

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from kdstore import io
+from kdstore.space.base import check_finite
 
 
 class Loaded(NamedTuple):
@@ -18,6 +19,8 @@ class Loaded(NamedTuple):
 def load(points, types=None, **options):
     source = io.read(points, **options)
     chunks = list(source)
+    for chunk in chunks:
+        check_finite(chunk, workers=1)
     survey = io.Survey(types)
     for chunk in chunks:
         survey.see(chunk.columns)

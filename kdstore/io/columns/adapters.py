@@ -8,7 +8,7 @@ import pyarrow as pa
 from kdstore.common.arrow import from_numpy, is_text, null_mask, raw_values
 from kdstore.common.messages import show
 from kdstore.errors import InputError
-from kdstore.io.arrays import inexact, missing_coordinate, to_float64
+from kdstore.io.arrays import inexact, to_float64
 from kdstore.io.columns.types import normalise, pack, unsupported
 from kdstore.io.model import Cells, RowNamer
 
@@ -53,15 +53,16 @@ def _any_arrow(name: str, column: Any) -> pa.Array | pa.ChunkedArray:
     return from_numpy(array)
 
 
-def to_coordinates(name: str, column: Any, name_row: RowNamer) -> np.ndarray:
-    """Return an Arrow, pandas or text column as float64, exactly."""
+def to_coordinates(name: str, column: Any, name_row: RowNamer, skip_invalid: bool = False) -> np.ndarray:
+    """Return an Arrow, pandas or text column as float64, exactly. A missing value is NaN."""
     array = to_arrow(name, column)
     if not isinstance(array, Cells) and is_text(array.type):
         array = Cells(array, ".")
     if isinstance(array, Cells):
         from kdstore.io.columns.cells import parse_coordinates
 
-        array = parse_coordinates(name, array, name_row)
-    if array.null_count:
-        raise missing_coordinate(name_row(int(null_mask(array).argmax())))
-    return to_float64(raw_values(array), name_row) if len(array) else np.empty(0)
+        array = parse_coordinates(name, array, name_row, skip_invalid)
+    if array.null_count == len(array):
+        return np.full(len(array), np.nan)
+    numbers = raw_values(array)
+    return to_float64(np.ma.MaskedArray(numbers, null_mask(array)) if array.null_count else numbers, name_row)

@@ -240,9 +240,11 @@ def first_failure(array: pa.Array, convert: Callable[[pa.Array], object]) -> int
     return start
 
 
-def parse_coordinates(name: str, cells: Cells, name_row: RowNamer) -> pa.Array:
-    """Return `cells` as float64. Empty ones are null."""
-    strings = pc.replace_substring(_with_points(trim(cells.strings), cells.mark), "\N{MINUS SIGN}", "-")
+def parse_coordinates(name: str, cells: Cells, name_row: RowNamer, skip_invalid: bool) -> pa.Array:
+    """Return `cells` as float64. Empty ones are null, and with `skip_invalid`, so is whatever has no digit."""
+    strings = pc.replace_substring(_with_points(_values(cells, cells.placeholders), cells.mark), "\N{MINUS SIGN}", "-")
+    if skip_invalid:
+        strings = pc.if_else(pc.match_substring_regex(strings, r"\d"), strings, pa.nulls(len(strings), strings.type))
     try:
         floats = strings.cast(pa.float64())
     except pa.ArrowInvalid:

@@ -1,7 +1,5 @@
 """One dataset of an HDF5 file: a 2-D array of numbers, or records."""
 
-import re
-
 import h5py
 
 from kdstore.common.messages import listing, show
@@ -11,15 +9,13 @@ from kdstore.io.formats.ndarray import array_part
 from kdstore.io.model import OpenFile, Part
 from kdstore.store.manifest import MANIFEST
 
-_SEGMENT = re.compile(r"segment_\d+")
 
-
-def open_hdf5(opened: OpenFile) -> Part:
+def read(opened: OpenFile) -> Part:
     name = opened.dataset
     with damage_reported("valid HDF5"):
         file = opened.stack.enter_context(h5py.File(opened.path, "r"))
-        if not name and isinstance(file.get(MANIFEST), h5py.Dataset) and any(map(_SEGMENT.fullmatch, file)):
-            raise InputError("it is an index, not a file of points; kdstore export --no-ids writes its points")
+        if not name and _is_index(file) and opened.request.open_index:
+            return opened.request.open_index(opened.path, opened.request)
         dataset = file.get(name) if name else None
         if not isinstance(dataset, h5py.Dataset):
             suitable = _suitable(file)
@@ -32,6 +28,12 @@ def open_hdf5(opened: OpenFile) -> Part:
         if dataset.shape is None:
             raise InputError(f"the dataset {show(dataset.name)} is empty and has no shape")
     return array_part(dataset, f"HDF5 dataset {show(dataset.name)}", opened.request)
+
+
+def _is_index(file: h5py.File) -> bool:
+    manifest = file.get(MANIFEST)
+    is_bytes = isinstance(manifest, h5py.Dataset) and manifest.ndim == 1 and manifest.dtype == "u1"
+    return is_bytes and b'"kdstore"' in manifest[:64].tobytes()
 
 
 def _suitable(file: h5py.File) -> list[str]:

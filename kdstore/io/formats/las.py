@@ -11,7 +11,7 @@ import numpy as np
 
 from kdstore.errors import InputError, import_extra
 from kdstore.io.formats.damage import damage_reported
-from kdstore.io.model import Layout, RawChunk, ReadRequest, TablePart, rows_per_chunk
+from kdstore.io.model import Layout, OpenFile, RawChunk, TablePart, rows_per_chunk
 from kdstore.system.limits import is_forked
 
 _MODEL_TYPE_KEY, _GEOGRAPHIC_KEY, _PROJECTED_KEY = 1024, 2048, 3072  # GeoTIFF's
@@ -21,7 +21,8 @@ _VLR_BYTES, _EVLR_BYTES = 54, 60
 _lazrs_loaded_in: int | None = None  # the process, if it was this module that loaded it
 
 
-def open_las(file: IO[bytes], request: ReadRequest) -> TablePart:
+def read(opened: OpenFile) -> TablePart:
+    file, request = opened.file, opened.request
     has_threads = _has_own_threads()
     laspy = import_extra("laspy", "las")
     size = os.fstat(file.fileno()).st_size

@@ -3,8 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from typing import IO, Any
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,16 +15,17 @@ from kdstore.errors import InputError
 from kdstore.io.formats import geometry
 from kdstore.io.formats.damage import damage_reported
 from kdstore.io.layout import conventional_sets
-from kdstore.io.model import Layout, RawChunk, ReadRequest, TablePart, rows_per_chunk
+from kdstore.io.model import Layout, OpenFile, OutputFile, RawChunk, ReadRequest, TablePart, rows_per_chunk
 from kdstore.io.tables import check_names
 
 _BUFFER_BYTES = 1 << 20
 _ROW_GROUP_BYTES = 32 << 20
 
 
-def open_parquet(path: str, request: ReadRequest, stack: ExitStack) -> TablePart:
+def read(opened: OpenFile) -> TablePart:
+    request = opened.request
     with damage_reported("Parquet"):
-        source = stack.enter_context(pa.OSFile(path))
+        source = opened.stack.enter_context(pa.OSFile(opened.path))
         file = pq.ParquetFile(source, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True)
         schema, rows = file.schema_arrow, file.metadata.num_rows
         check_names(schema.names)
@@ -138,11 +138,11 @@ def _batches(
         yield RawChunk(columns)
 
 
-def write_parquet(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
+def write(tables: Iterator[pa.Table], output: OutputFile) -> None:
     first = next(tables)
     # Measured floats rarely repeat, and trying a dictionary on them is most of the time to write them.
     repeating = [field.name for field in first.schema if not pa.types.is_floating(field.type)]
-    with pq.ParquetWriter(file, first.schema, use_dictionary=repeating) as writer:
+    with pq.ParquetWriter(output.file, first.schema, use_dictionary=repeating) as writer:
         group, size = [], 0
         for table in itertools.chain([first], tables):
             group.append(table)

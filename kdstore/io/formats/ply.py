@@ -9,7 +9,7 @@ import numpy as np
 
 from kdstore.common.messages import show
 from kdstore.errors import InputError
-from kdstore.io.model import Cells, LineError, RawChunk, ReadRequest, RowNamer, TablePart
+from kdstore.io.model import Cells, LineError, OpenFile, RawChunk, ReadRequest, RowNamer, TablePart
 from kdstore.io.tables import check_names, structured_part
 
 _MAX_HEADER_BYTES = 1 << 20
@@ -67,7 +67,8 @@ def _read_header(file: IO[bytes]) -> tuple[str, list[_Element], int]:
     return form, elements, len(lines)
 
 
-def open_ply(file: IO[bytes], request: ReadRequest) -> TablePart:
+def read(opened: OpenFile) -> TablePart:
+    file, request = opened.file, opened.request
     form, elements, header_lines = _read_header(file)
     position = [element.name for element in elements].index("vertex")
     before, vertices = elements[:position], elements[position]

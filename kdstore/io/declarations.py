@@ -1,0 +1,92 @@
+"""Applies what a part of the input declares to the coordinates that were chosen from it."""
+
+from collections.abc import Sequence
+
+from kdstore.common.messages import listing, show
+from kdstore.common.units import factor
+from kdstore.errors import InputError
+from kdstore.io.layout import AXES, conventional_sets, plane_axes
+from kdstore.io.meaning import Meaning
+from kdstore.io.model import Layout, Part, ReadRequest, TablePart
+from kdstore.io.systems import System, require_earthly
+
+_HOURS = ("h", "hr", "hour", "hours")  # of right ascension, which elsewhere would be a time
+
+
+def with_stated_system(part: TablePart, request: ReadRequest) -> TablePart:
+    """If the caller says that a plain table is in degrees, take its x and y for longitude and latitude."""
+    if not (request.crs and request.crs.is_geographic) or part.declared:
+        return part
+    sets = conventional_sets(part.names)
+    if "earth" in sets or "flat" not in sets:
+        return part
+    return part._replace(declared=Layout("earth", 2, (sets["flat"][1], sets["flat"][0])))
+
+
+def declared_units(part: Part, layout: Layout, system: System | None) -> list[str | None]:
+    """Return the unit that each coordinate arrives in."""
+    units = (
+        [part.units.get(name) for name in layout.names or ()]
+        if isinstance(part, TablePart)
+        else [part.unit] * layout.dim
+    )
+    if layout.space == "sky" and units[0] and units[0].lower() in _HOURS:
+        units[0] = "hourangle"
+    return [own or usual for own, usual in zip(units, _units_in(system, part, layout), strict=True)]
+
+
+def system_for(part: Part, layout: Layout, request: ReadRequest) -> System | None:
+    """Return the system of the chosen coordinates. A file's own holds only for the columns that it declares."""
+    system = request.crs
+    if system is None and isinstance(part, TablePart):
+        horizontal = part.declared.names[:2] if part.declared and part.declared.names else ()
+        system = part.crs if set(horizontal) <= set(layout.names or ()) else None
+    if system is None:
+        return None
+    if layout.dim < 2 or layout.space == "sky" or (layout.space == "earth" and not system.is_geographic):
+        raise InputError(
+            f"the reference system {show(system.name)} doesn't suit {layout.dim}-D points in the {layout.space} space"
+            + (f", with the coordinates {listing(layout.names)}" if layout.names else "")
+        )
+    if layout.space == "earth":
+        require_earthly(system)
+    return system
+
+
+def _units_in(system: System | None, part: Part, layout: Layout) -> list[str | None]:
+    """Return each coordinate's unit by its system, which has nothing to say of a fourth or of an attribute."""
+    units: list[str | None] = [None] * layout.dim
+    if system is None or layout.space != "flat":
+        return units
+    declared = part.declared if isinstance(part, TablePart) else None
+    for axis, unit in zip(plane_axes(layout), [system.unit, system.unit, system.height_unit], strict=False):
+        is_attribute = declared and layout.names and layout.names[axis] not in (*(declared.names or ()), "z")
+        units[axis] = None if is_attribute else unit
+    return units
+
+
+def meaning_of(part: Part, layout: Layout, system: System | None, columns: Sequence[str]) -> Meaning:
+    """Return what a part declares of its coordinates and of those `columns`."""
+    units = zip(_units_in(system, part, layout), declared_units(part, layout, system), strict=True)
+    stored_units = [usual or own for usual, own in units] if layout.space == "flat" else []
+    meaning = Meaning(system, stored_units if any(stored_units) else ())
+    if not isinstance(part, TablePart):
+        return meaning
+    column_units = {name: part.units[name] for name in columns if name in part.units}
+    meaning = meaning._replace(column_units=column_units, header=part.header)
+    return meaning._replace(period=part.period, scale=part.scale) if layout == part.declared else meaning
+
+
+def factors(units: Sequence[str | None], layout: Layout, meaning: Meaning) -> list[float]:
+    """Return what turns each coordinate from its own unit into that of `meaning`."""
+    result = []
+    for axis, unit in enumerate(units):
+        wanted = meaning.unit(axis) if layout.space == "flat" else "deg"
+        found = factor(unit, wanted) if unit and wanted else 1.0
+        if found is None:
+            name = layout.names[axis] if layout.names else AXES["flat"][axis] if layout.dim <= 3 else f"c{axis}"
+            raise InputError(
+                f"the coordinate {show(name)} is in {show(unit)}, which can't be converted to {show(wanted)}"
+            )
+        result.append(found)
+    return result

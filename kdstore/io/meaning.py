@@ -1,0 +1,47 @@
+"""What an input declares about its numbers, and how the declarations of several inputs become one."""
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from kdstore.common.messages import show
+from kdstore.common.units import factor
+from kdstore.errors import InputError
+from kdstore.io.systems import System, common_system
+
+NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+
+class Meaning(NamedTuple):
+    """Whatever is None or absent was not declared, and matches anything."""
+
+    crs: System | None = None
+    units: Sequence[str | None] = ()  # of each coordinate, in flat space. Earth and sky are always in degrees
+    column_units: Mapping[str, str] = NOTHING
+    header: Mapping[str, Any] = NOTHING  # by format, what its writer needs to make the same kind of file, as JSON
+    period: Sequence[float] | None = None  # this and `scale` are declared only by an index
+    scale: Sequence[float] | None = None
+
+    def unit(self, axis: int) -> str | None:
+        return self.units[axis] if self.units else None
+
+    def joined(self, new: "Meaning") -> "Meaning":
+        """Return the meaning of these points and some `new` ones, once those are in our units."""
+        crs, units = common_system(self.crs, new.crs), [self.unit(axis) or own for axis, own in enumerate(new.units)]
+        for name in self.column_units.keys() & new.column_units.keys():
+            if factor(new.column_units[name], self.column_units[name]) != 1:
+                raise InputError(
+                    f"column {show(name)} is in {show(new.column_units[name])}, but was in "
+                    f"{show(self.column_units[name])} before; convert it"
+                )
+        return self._replace(
+            crs=crs,
+            units=units or self.units,
+            column_units={**new.column_units, **self.column_units},
+            header={**new.header, **self.header},
+            period=self.period or new.period,
+            scale=self.scale or new.scale,
+        )
+
+
+UNDECLARED = Meaning()
