@@ -10,6 +10,7 @@ from kdstore.io.model import RawChunk, ReadRequest, TablePart
 from kdstore.space.meaning import meaning_in
 from kdstore.space.screening import screened
 from kdstore.store.stores import FileStore
+from kdstore.system.access import Access
 from kdstore.view import Held, View
 
 notify = logging.getLogger("kdstore.files").info  # hears what was detected in each input file
@@ -20,18 +21,22 @@ def read_points(points: Any, **arguments: Any) -> io.Source:
     return io.read(points, **{"notify": notify, **arguments}, open_index=_open_index)
 
 
-def read_queries(view: View, points: Any, coords: Any, skip_invalid: Any = False, **arguments: Any) -> io.Source:
+def read_queries(
+    view: View, points: Any, coords: Any, skip_invalid: Any = False, screens: bool = True, **arguments: Any
+) -> io.Source:
+    """Unless it `screens` them, the rows to skip are left for the caller to find."""
     space, skips = view.space, skip_invalid is not False and options.flag("skip_invalid", skip_invalid)
     arguments = {"keep": (), "chunk_bytes": QUERY_CHUNK_BYTES, **arguments}
     source = read_points(points, coords=coords, like=space.layout, known=space.meaning, skip_invalid=skips, **arguments)
-    return source.mapped(lambda chunks: screened(chunks, space.is_valid)) if skips else source
+    return source.mapped(lambda chunks: screened(chunks, space.is_valid)) if skips and screens else source
 
 
 def _open_index(path: str, request: ReadRequest) -> TablePart:
-    return index_part(View(FileStore(path).newest()), request)
+    store = FileStore(path)
+    return index_part(View(store.newest()), store.access, request)
 
 
-def index_part(view: View, request: ReadRequest) -> TablePart:
+def index_part(view: View, access: Sequence[Access], request: ReadRequest) -> TablePart:
     """Return every live row, in id order."""
 
     def pieces(names: Sequence[str]) -> Iterator[tuple[list[Held], int]]:
@@ -41,7 +46,7 @@ def index_part(view: View, request: ReadRequest) -> TablePart:
                 slots = segment.by_id(segment.live_masks, slice(start, start + step))
                 yield [Held(segment, slice(None), slots)], len(slots)
 
-    return stored_part(view, pieces, view.live)
+    return stored_part(view, pieces, view.live)._replace(access=access)
 
 
 def stored_part(

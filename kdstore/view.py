@@ -9,7 +9,7 @@ import numpy as np
 from kdstore import io
 from kdstore.common.messages import listing, show
 from kdstore.common.names import find
-from kdstore.errors import UnknownKeyError
+from kdstore.errors import IndexStateError, UnknownKeyError
 from kdstore.io.layout import axis_of
 from kdstore.space import Space, space_of
 from kdstore.space.meaning import meaning_in
@@ -195,3 +195,16 @@ class View:
         for segment in self.segments:
             for slab in segment.slabs(nbytes, self.keys_of(names)):
                 yield segment, segment.open_slots(segment.live_masks, slab)
+
+
+class Handle:
+    """An open index's hold on its current commit."""
+
+    _current: View | None
+
+    @property
+    def _view(self) -> View:
+        view = self._current
+        if view is None:
+            raise IndexStateError("the index is closed; open it again")
+        return view

@@ -1,7 +1,7 @@
 """The one oracle: every distance, computed the obvious way.
 
-Results use the ids in `ids`, by default 0, 1, 2, ... `metric` is `p=` and `period=`, or `sphere=`, the radius of a
-sphere, whose points are (latitude, longitude) in degrees.
+Results use the ids in `ids`, by default 0, 1, 2, ... `metric` is `p=`, `period=` and `scale=`, or `sphere=`, the
+radius of a sphere, whose points are (latitude, longitude) in degrees.
 """
 
 import numpy as np
@@ -11,7 +11,7 @@ EARTH_RADIUS = 6_371_008.8
 SKY_RADIUS = 180 / np.pi
 
 
-def distances(points, queries, p=2, period=None, sphere=None):
+def distances(points, queries, p=2, period=None, scale=None, sphere=None):
     """Return the (m, n) distance from each query to each point."""
     points, queries = np.asarray(points, float), np.atleast_2d(np.asarray(queries, float))
     if sphere:
@@ -21,6 +21,8 @@ def distances(points, queries, p=2, period=None, sphere=None):
     offsets = np.abs(queries.T[:, :, None] - points.T[:, None, :])
     if period is not None:
         offsets = np.minimum(offsets, np.reshape(period, (-1, 1, 1)) - offsets)
+    if scale is not None:
+        offsets = offsets * np.reshape(scale, (-1, 1, 1))
     largest = offsets.max(axis=0)
     if p == 1:
         return sum(offsets)

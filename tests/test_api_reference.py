@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import kdstore
-from kdstore import space
+from kdstore.common.units import DEGREES, METRES
 
 PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
 
@@ -46,7 +46,7 @@ def test_every_part_of_a_result_is_described():
 
 
 def test_every_unit_is_listed():
-    assert [unit for unit in space.Earth.units | space.Sky.units if unit and f"`{unit}`" not in PAGE] == []
+    assert [unit for unit in METRES | DEGREES if f"`{unit}`" not in PAGE] == []
 
 
 @pytest.mark.parametrize(

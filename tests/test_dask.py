@@ -428,3 +428,25 @@ def test_importing_without_dask_says_how_to_install_it():
     code = "import sys; sys.modules['dask'] = None; import kdstore.dask"
 
     assert "kdstore[dask]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+
+
+@pytest.mark.filterwarnings("ignore::kdstore.SkippedRowsWarning")
+@pytest.mark.parametrize("options", [{"crs": "EPSG:26910+6360"}, {"scale": "standard"}])
+def test_a_set_keeps_its_system_and_scale_and_skips_rows_as_an_index_does(folder, rng, options):
+    points, queries = rng.random((300, 3)) * [1, 5, 9], rng.random((20, 3))
+    points[:110], points[200], queries[3] = np.nan, np.inf, np.nan
+    with pytest.warns(kdstore.SkippedRowsWarning, match="111 rows"):
+        kdstore.dask.build(folder, da.from_array(points, chunks=100), skip_invalid=True, **options)
+    sharded, whole = kdstore.dask.open(folder), kdstore.build(None, points, skip_invalid=True, **options)
+    found, expected = (
+        sharded.nearest(queries, 5, skip_invalid=True).compute(),
+        whole.nearest(queries, 5, skip_invalid=True),
+    )
+
+    assert sharded.crs == whole.crs == kdstore.open(sharded.shard_paths[0]).crs
+    assert found.ids.tolist() == expected.ids.tolist() and found.distances == pytest.approx(expected.distances)
+    counts = sharded.count_within(da.from_array(queries), 1, skip_invalid=True).compute()
+    assert counts.tolist() == whole.count_within(queries, 1, skip_invalid=True).tolist()
+    if "crs" in options:
+        with pytest.raises(kdstore.InputError, match="zone 11N"):
+            sharded.nearest(kdstore.build(None, [[0, 0, 0]], crs=32611))

@@ -84,7 +84,7 @@ def test_the_nearest_point_may_be_across_the_date_line():
 @pytest.mark.parametrize("space", ["earth", "sky"])
 def test_boxes_are_decided_on_the_stored_degrees(rng, monkeypatch, space):
     monkeypatch.setattr("kdstore.tree.search.ranges.PIECE", 500)
-    lattice = np.column_stack([rng.integers(-6, 7, 3200), rng.integers(-30, 30, 3200)]) * 15.0
+    lattice = np.column_stack([rng.integers(-6, 7, 3200), rng.integers(-24, 36, 3200)]) * 15.0
     world = globe(rng, np.vstack([lattice[:3000], spread(rng, 1000, "everywhere")]), space)
     low, high = lattice[3000:].reshape(2, 100, 2).copy()
     low[:, 0], high[:, 0] = np.sort([low[:, 0], high[:, 0]], axis=0)

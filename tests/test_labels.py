@@ -109,3 +109,8 @@ def test_the_axes_of_one_box_are_matched_by_label(points):
     low, high = pd.Series({"x": 0, "y": 0}), pd.Series({"y": 25, "x": 2.5})
 
     assert kdstore.build(None, points).in_box(low, high, sort=True).ids.tolist() == [0, 1, 2]
+
+
+def test_one_point_with_its_axes_out_of_order_is_refused():
+    with pytest.raises(kdstore.InputError, match="out of order"):
+        kdstore.build(None, [[3, 30]]).nearest(pd.Series([30, 3], index=[1, 0]))

@@ -11,7 +11,7 @@ from kdstore.tree.segment import Segment
 
 SEARCHES = ["nearest", "self_nearest", "within", "in_box", "pairs"]
 SEARCHES += [f"iter_{name}" for name in SEARCHES] + ["count_within", "count_in_box"]
-GOOD = {"skip_invalid": False, "points": [1.0, 1.0], "radius": 1, "low": [0, 0], "high": [1, 1]}
+GOOD = {"points": [1.0, 1.0], "radius": 1, "low": [0, 0], "high": [1, 1]}
 NOT_NUMBERS = [None, True, np.nan, -1, -(10**400), 1j, "far", "1km", object(), np.ma.masked]
 NOT_POINTS = [None, 5, [1], [1, 2, 3], [[1, 2], [3]], [["a", "b"]], [1j, 0], np.zeros((2, 2, 2)), {"a": 1, "b": 2}]
 NOT_POINTS += [[np.nan, 0], np.array([0, np.nan]), np.ma.array([1.0, 2], mask=[0, 1]), [2**53 + 1, 0], [None, 1]]
@@ -27,6 +27,7 @@ BAD = {
     "workers": [0, -2, 1.0, True, "all", np.array([1, 2])],
     "sort": [None, "yes", 2, [True], np.array([True, False])],
     "where": [5, True, [True], np.ones(9), np.ones((9, 1), bool), [[True], []], len, b"x > 1"],
+    "skip_invalid": [None, "yes", 2],
     "coords": [5, ["a", "b"]],
     "other": [grid(2), "other.h5"],
     "other_where": ["x > 1"],

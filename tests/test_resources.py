@@ -1,6 +1,7 @@
 """What an index asks of the system: no descriptors to keep, and no reading ahead for a few queries."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -90,3 +91,10 @@ def test_running_out_of_room_for_maps_says_what_to_do(path, rng):
             print(error)
     """
     assert "keep fewer open indexes" in finish(start(script, path))
+
+
+def test_opening_a_file_again_takes_no_more_maps(path):
+    kdstore.build(path, [[0, 0]] * 100).append([[1, 1]])
+    kept = [kdstore.open(path).get([0]) for _ in range(50)]
+
+    assert Path("/proc/self/maps").read_text().count(str(path)) <= 2 and kept[0].points.tolist() == [[0, 0]]

@@ -129,8 +129,11 @@ def test_pandas_values_go_by_their_labels(index):
     index.update({"number": (10 * frame["number"]).sort_values(ascending=False)}, frame["id"])
 
     assert index.get([1, 2, 3])["number"].tolist() == [10, 20, 30]
-    with pytest.raises(kdstore.InputError, match="label"):
-        index.update({"number": pd.Series([1, 2], index=[1, 0])}, where="id < 2")
+    index.update({"number": pd.Series([-5, -9, -2], index=[5, 9, 2])}, [2, 5, 9])
+    assert index.get([2, 5, 9])["number"].tolist() == [-2, -5, -9]
+    for labels, choice in [([1, 0], {"where": "id < 2"}), ([0, 1], {"ids": [1, 0]})]:
+        with pytest.raises(kdstore.InputError, match="label"):
+            index.update({"number": pd.Series([1, 2], index=labels)}, **choice)
 
 
 def test_a_file_with_ids_updates_those_rows(index, tmp_path):
@@ -186,9 +189,12 @@ def test_a_dropped_column_is_gone_and_its_name_is_free(index, path):
 
 
 @pytest.mark.parametrize("change", ["rebalance", "save"])
-def test_dropped_and_replaced_text_is_not_carried_into_a_new_file(path, change):
+def test_dropped_deleted_and_replaced_text_is_not_carried_into_a_new_file(path, change):
     index = kdstore.build(path, labelled(range(100)), values={"secret": [f"hush {i}" for i in range(100)]})
-    index.update({"name": "anon"})
+    index.append(labelled([100, 101]), values={"secret": ["hush", "hush"]})
+    index.update({"name": "anon"}, range(3, 101))
+    index.update({"name": "anon"}, [0, 1, 2])
+    index.delete([101])
     index.drop_columns("secret")
     index.rebalance() if change == "rebalance" else index.save(path, overwrite=True)
 

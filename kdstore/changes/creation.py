@@ -47,7 +47,7 @@ def create(
         if spool.size:
             typed = functools.partial(_typed, stored)
             drafts.append(draft_segment("segment_0", spool, schema.dtype, intake.tiny, range(len(columns)), typed))
-        return store.create(State.first(intake.next_id, schema), drafts, overwrite, timeout)
+        return store.create(State.first(intake.next_id, schema), drafts, overwrite, timeout, source.meaning.access)
 
 
 def _read(

@@ -29,7 +29,7 @@ class Intake:
             ids: np.ndarray | range = range(self.next_id, self.next_id + len(piece.points))
             self.next_id += len(ids)
             if piece.invalid is not None:
-                piece, ids = _valid_rows(piece, np.flatnonzero(~piece.invalid), ids)
+                piece, ids = valid_rows(piece, np.flatnonzero(~piece.invalid), ids)
             points, tiny = self._space.place(piece, budget.workers, storing=True)
             self.tiny, self._live = self.tiny or tiny, self._live + len(ids)
             check_capacity(self._live)
@@ -47,7 +47,7 @@ class Intake:
             )
 
 
-def _valid_rows(chunk: Chunk, kept: np.ndarray, ids: np.ndarray | range) -> tuple[Chunk, np.ndarray]:
+def valid_rows(chunk: Chunk, kept: np.ndarray, ids: np.ndarray | range) -> tuple[Chunk, np.ndarray]:
     """Return some rows of a chunk, and their ids. The other rows' ids are never used."""
     rows = Rows(chunk.points, ids, chunk.columns).take(kept)
     valid = chunk._replace(

@@ -7,7 +7,7 @@ import numpy as np
 
 from kdstore import io
 from kdstore.common import options
-from kdstore.common.labels import Labels, is_pandas, labels_of
+from kdstore.common.labels import Labels, are_positions, is_pandas, labels_of
 from kdstore.common.messages import show
 from kdstore.errors import InputError
 from kdstore.filter.selection import Selection
@@ -51,7 +51,16 @@ def _labels(values: Any, ids: Any, listed: np.ndarray) -> "Labels | None":
     if is_pandas(ids, "Series", "Index"):
         return ids.index if is_pandas(ids, "Series") else ids
     columns = values.values() if isinstance(values, dict) else [values]
-    return next((own for own in map(labels_of, columns) if own is not None and np.array_equal(own, listed)), None)
+    for own in map(labels_of, columns):
+        if own is None or own.inferred_type != "integer" or not np.array_equal(np.sort(own), np.sort(listed)):
+            continue
+        if are_positions(own) and not np.array_equal(own, listed):
+            raise InputError(
+                "the pandas labels of values could be ids, or could count positions in ids; pass values.to_numpy() "
+                "to go by position, or its .index as ids to go by id"
+            )
+        return own.take(own.argsort()[listed.argsort().argsort()])
+    return None
 
 
 def _located(view: View, ids: np.ndarray, budget: Budget) -> list[Held]:
@@ -81,7 +90,7 @@ def for_filter(view: View, values: Any, selection: Selection, budget: Budget) ->
 
 def read_file(path: Any, chunk_bytes: int, **options: Any) -> io.Source:
     """Open a table that has a column `id`, which is read as its one coordinate. A `Source` is returned as it is."""
-    return read_points(path, coords=["id"], space="flat", chunk_bytes=chunk_bytes, **options)
+    return read_points(path, coords=["id"], space="flat", chunk_bytes=chunk_bytes, notify=None, **options)
 
 
 def from_file(view: View, source: io.Source, budget: Budget) -> NewValues:

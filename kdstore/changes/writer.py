@@ -1,4 +1,4 @@
-"""Takes turns among one process's changes to an `Index`. `store.lock` does so among processes."""
+"""Takes turns among one process's changes to an `Index`. `system.lock` does so among processes."""
 
 import contextlib
 import os

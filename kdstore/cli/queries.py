@@ -18,8 +18,7 @@ from kdstore.common.pieces import PIECE_BYTES, cuts
 from kdstore.io import Chunk, Source
 from kdstore.io.layout import AXES, column_named
 from kdstore.io.model import Cells
-from kdstore.reading import read_points
-from kdstore.space.screening import screened
+from kdstore.reading import read_queries
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -81,24 +80,23 @@ class Queries:
             self._source = typed_points(index, points)
         else:
             keep = None if origin.carry == EVERY else [*(origin.carry or ()), *([extra] if extra else ())]
-            self._source = self._read(keep, note, origin.skip_invalid)
+            self._source = self._read(keep, note, screens=True)
 
     def _read(self, keep: Sequence[str] | None, notify: Callable[[str], None] | None, screens: bool) -> Source:
-        origin, space = self._origin, self._index._view.space
-        source = read_points(
+        origin = self._origin
+        return read_queries(
+            self._index._view,
             origin.file,
-            coords=origin.coords,
+            origin.coords,
+            origin.skip_invalid,
+            screens,
             keep=keep,
-            like=self._layout,
-            known=space.meaning,
             crs=origin.crs,
-            skip_invalid=origin.skip_invalid,
             text=origin.text,
             chunk_bytes=CHUNK_BYTES,
             notify=notify,
             keep_option="--carry" if origin.carry else "--column",
         )
-        return source.mapped(lambda chunks: screened(chunks, space.is_valid)) if screens else source
 
     def source(self, chunk: Chunk) -> Source:
         """Return a chunk in a form that `Index` takes."""
@@ -138,7 +136,7 @@ class Queries:
         untyped = [name for name in names if name not in given and isinstance(unpack(first, name), Cells)]
         tables: Iterable[pa.Table] = [first]
         if untyped and self._origin.file != "-" and os.path.isfile(self._origin.file or ""):
-            tables = (self.own_columns(chunk, names) for chunk in self._read(names, None, False))
+            tables = (self.own_columns(chunk, names) for chunk in self._read(names, None, screens=False))
         else:
             types |= dict.fromkeys(untyped, "text")
         survey = io.Survey(types)

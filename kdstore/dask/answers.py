@@ -13,11 +13,13 @@ from kdstore.index import Index
 from kdstore.kernels.arguments import MISSING
 from kdstore.results import Matches, Records
 from kdstore.space import space_of
+from kdstore.space.screening import screened
 
 
 class Question(NamedTuple):
     shard_set: ShardSet
     coords: Any
+    skip_invalid: bool
     options: dict[str, Any]  # for the core: p, where and workers
 
 
@@ -34,10 +36,21 @@ class Answer(NamedTuple):
 class _RoutedBlock:
     def __init__(self, data: Any, start: int, stop: int, request: Question) -> None:
         self._shard_set, self._space = request.shard_set, space_of(request.shard_set.schema)
-        chunks = list(read_block(data, start, stop, coords=request.coords, keep=(), like=self._space.layout))
-        placed = self._space.place_queries(chunks).points
+        space, skips = self._space, request.skip_invalid
+        source = read_block(
+            data,
+            start,
+            stop,
+            coords=request.coords,
+            keep=(),
+            like=space.layout,
+            known=space.meaning,
+            skip_invalid=skips,
+        )
+        chunks = list(screened(source, space.is_valid) if skips else source)
+        placed, _, skipped = space.place_queries(chunks)
         self._points = np.concatenate([chunk.points for chunk in chunks])
-        self.router = Router(self._shard_set, placed, request.options["p"])
+        self.router = Router(self._shard_set, placed, skipped, request.options["p"])
         self.visits = np.zeros(stop - start, np.int64)
 
     def visit(self, shard: int, rows: np.ndarray) -> tuple[Index, Any]:

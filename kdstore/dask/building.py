@@ -5,6 +5,7 @@ first shard to take a name stays.
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import uuid
@@ -19,6 +20,7 @@ import pyarrow as pa
 from dask.delayed import delayed
 
 from kdstore import index, io
+from kdstore.changes.intake import valid_rows
 from kdstore.common import options
 from kdstore.dask import manifest
 from kdstore.dask.blocks import Block, blocks_of, no_rows, read_block, shared
@@ -27,6 +29,9 @@ from kdstore.dask.plan import Plan, choose_plan
 from kdstore.dask.sharded import ShardedIndex, folder_path
 from kdstore.errors import IndexExistsError, InputError
 from kdstore.space import new_schema, space_of
+from kdstore.space.meaning import meaning_in, with_meaning
+from kdstore.space.screening import report_skipped
+from kdstore.space.spread import Spread
 from kdstore.store.manifest import Schema
 from kdstore.system import disk, files
 from kdstore.tree.rows import Rows
@@ -46,10 +51,11 @@ class _Reading(NamedTuple):
     def chunks(self, data: Any, start: int, stop: int) -> Iterator[tuple[io.Chunk, Rows]]:
         """Yield each chunk as it arrived, and as the tree will hold it."""
         space, done = space_of(self.schema), start
-        for chunk in read_block(data, start, stop, **self.options):
-            placed, _ = space.place(chunk, storing=True)
-            yield chunk, Rows(placed, range(done, done + len(placed)), None)
-            done += len(placed)
+        for chunk in read_block(data, start, stop, known=meaning_in(self.schema), **self.options):
+            ids: np.ndarray | range = range(done, done := done + len(chunk.points))
+            if self.options["skip_invalid"]:
+                chunk, ids = valid_rows(chunk, np.flatnonzero(space.is_valid(chunk.points).all(axis=1)), ids)
+            yield chunk, Rows(space.place(chunk, storing=True).points, ids, None)
 
 
 def build(
@@ -62,6 +68,9 @@ def build(
     types: Any = None,
     space: str | None = None,
     period: Any = None,
+    scale: Any = None,
+    crs: Any = None,
+    skip_invalid: bool = False,
     dtype: Any = "float64",
     memory: str | int = "1GB",
     workers: int | None = 1,
@@ -77,8 +86,15 @@ def build(
     budget = {"memory": options.memory_bytes(memory), "workers": workers}
     options.worker_count(workers)
     wanted = None if shards is None else options.whole_number("shards", shards, 1)
-    reader = {"coords": coords, "keep": keep, "space": space}
-    reading = _Reading(new_schema(io.read(no_rows(points), **reader).layout, period, dtype), reader, types)
+    reader = {
+        "coords": coords,
+        "keep": keep,
+        "space": space,
+        "crs": crs,
+        "skip_invalid": options.flag("skip_invalid", skip_invalid),
+    }
+    empty = io.read(no_rows(points), **reader)
+    reading = _Reading(with_meaning(new_schema(empty.layout, period, dtype, scale), empty.meaning), reader, types)
 
     with disk.explained(f"make the folder {folder}"):
         os.makedirs(folder, exist_ok=True)
@@ -86,47 +102,59 @@ def build(
         if os.path.exists(os.path.join(folder, MANIFEST)) and not overwrite:
             raise IndexExistsError(f"{folder} already holds a set of shards; pass overwrite=True to replace it")
         blocks = blocks_of(points)
-        plan, columns = _survey(blocks, reading, wanted or len(blocks))
+        plan, columns, spread = _survey(blocks, reading, wanted or len(blocks))
         kinds = {field.name: io.type_name(field.type) for field in columns}
-        target = ShardSet(folder, uuid.uuid4().hex, reading.schema._replace(columns=kinds), [])
+        factors = spread.standard_scale() if isinstance(scale, str) else reading.schema.scale
+        target = ShardSet(folder, uuid.uuid4().hex, reading.schema._replace(columns=kinds, scale=factors), [])
         try:
             with disk.explained(f"make the folder {target.runs_folder}"):
                 os.mkdir(target.runs_folder)
             target = target._replace(shards=_write_shards(blocks, reading, plan, columns, target, budget))
+            if (stored := sum(shard.points for shard in target.shards)) != spread.rows:
+                raise InputError(
+                    f"the shards got {stored:,} of {spread.rows:,} rows; persist the input, and build again"
+                )
         except BaseException:
             manifest.sweep(folder, keep=lambda generation: generation != target.generation)
             raise
         target.publish()
         manifest.sweep(folder, keep=lambda generation: generation == target.generation)
+    report_skipped(blocks[-1].stop - spread.rows)
     return ShardedIndex(target)
 
 
-def _survey(blocks: list[Block], reading: _Reading, shards: int) -> tuple[Plan, pa.Schema]:
-    """Check every row before anything is written. Return the plan, and column types that suit all the input."""
+def _survey(blocks: list[Block], reading: _Reading, shards: int) -> tuple[Plan, pa.Schema, Spread]:
+    """Check every row before anything is written. Return the plan, types that suit all columns, and the spread."""
     total, common = blocks[-1].stop, shared(reading)
     shards = max(min(shards, total), 1)
     runs_each = -(-len(blocks) // shards)
     size = min(SAMPLE_PER_RUN * max(shards * runs_each, 16), SAMPLE_VALUES // reading.schema.dim)
     rate = max(size, shards) / max(total, 1)
     results = dask.compute(*(delayed(_survey_block)(*block, common, rate) for block in blocks))
-    points, ids, surveys = zip(*results, strict=True)
+    points, ids, surveys, spreads = zip(*results, strict=True)
     survey = io.Survey(reading.types)
     for other in surveys:
         survey.merge(other)
     columns = survey.schema()
     if GLOBAL_ID in [*columns.names, *space_of(reading.schema).axes]:
         raise InputError(f"shards keep global ids in a column {GLOBAL_ID!r}; rename yours, or leave it out with keep")
-    return choose_plan(np.concatenate(points), np.concatenate(ids), shards, runs_each), columns
+    sample = np.concatenate(points)
+    plan = choose_plan(sample, np.concatenate(ids), max(min(shards, len(sample)), 1), runs_each)
+    return plan, columns, functools.reduce(Spread.joined, spreads)
 
 
-def _survey_block(data: Any, start: int, stop: int, reading: _Reading, rate: float) -> tuple[Any, Any, io.Survey]:
+def _survey_block(
+    data: Any, start: int, stop: int, reading: _Reading, rate: float
+) -> tuple[np.ndarray, np.ndarray, io.Survey, Spread]:
     survey, random, points, ids = io.Survey(reading.types), np.random.default_rng(start), [], []
+    spread = Spread.of(np.empty((0, space_of(reading.schema).tree_dim)))
     for chunk, rows in reading.chunks(data, start, stop):
         survey.see(chunk.columns)
+        spread = spread.joined(Spread.of(rows.points))
         picked = random.choice(rows.size, min(int(np.ceil(rate * rows.size)), rows.size), replace=False)
         points.append(rows.points[picked])
         ids.append(rows.id_array()[picked])
-    return np.concatenate(points), np.concatenate(ids), survey
+    return np.concatenate(points), np.concatenate(ids), survey, spread
 
 
 def _write_shards(
@@ -142,10 +170,7 @@ def _write_shards(
         delayed(_write_shard)(paths[start:stop], number, common, budget)
         for number, (start, stop) in enumerate(itertools.pairwise(first_runs))
     ]
-    shards = list(dask.compute(*tasks))
-    if (stored := sum(shard.points for shard in shards)) != blocks[-1].stop:
-        raise InputError(f"the shards got {stored:,} of {blocks[-1].stop:,} rows; persist the input, and build again")
-    return shards
+    return list(dask.compute(*tasks))
 
 
 def _parcels(parcels: list[tuple[int, int, bytes]]) -> pd.DataFrame:
@@ -163,7 +188,7 @@ def _pack_block(
         stored = io.conform(chunk.columns, columns, chunk.name_row).columns if columns else []
         ids, (order, starts) = rows.id_array(), plan.divide(rows)
         table = pa.Table.from_arrays([*chunk.points.T, *stored, ids], schema=row_schema).take(order)
-        step = max(BATCH_BYTES * len(table) // table.nbytes, 1)
+        step = max(BATCH_BYTES * len(table) // max(table.nbytes, 1), 1)
         for run in np.flatnonzero(np.diff(starts)).tolist():
             for first in range(starts[run], starts[run + 1], step):
                 [batch] = table[first : min(first + step, starts[run + 1])].combine_chunks().to_batches()

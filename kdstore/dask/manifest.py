@@ -22,6 +22,7 @@ import pyarrow as pa
 from kdstore import index, io
 from kdstore.errors import CorruptIndexError, FormatError, MissingFileError, StaleIndexError
 from kdstore.space import space_of
+from kdstore.space.meaning import meaning_in
 from kdstore.store.manifest import Schema
 from kdstore.system import disk, files
 
@@ -60,13 +61,13 @@ class ShardSet(NamedTuple):
     def index_rows(self, path: str | None, tables: Iterable[pa.Table], **options: Any) -> index.Index:
         """Build a shard from tables in `row_schema`."""
         space = space_of(self.schema)
+        source = io.read(tables, coords=space.coords, space=space.name)
         return index.build(
             path,
-            tables,
-            coords=space.coords,
+            io.Source(source.layout, source, meaning=lambda: meaning_in(self.schema)),
             types=self.schema.columns,
-            space=space.name,
             period=space.period if len(space.period) else None,
+            scale=self.schema.scale,
             dtype=space.dtype,
             **options,
         )

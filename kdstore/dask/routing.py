@@ -10,16 +10,17 @@ from kdstore.space import space_of
 
 
 class Router:
-    """Routes `queries`, in the tree's coordinates, for the exponent `p`."""
+    """Routes `queries`, in the tree's coordinates, for the exponent `p`. The `skipped` rows go nowhere."""
 
-    def __init__(self, shard_set: ShardSet, queries: np.ndarray, p: float) -> None:
+    def __init__(self, shard_set: ShardSet, queries: np.ndarray, skipped: np.ndarray, p: float) -> None:
         self._space, self._queries, self._p = space_of(shard_set.schema), queries, p
+        self._rows = np.delete(np.arange(len(queries)), skipped)
         nothing = np.repeat([[np.inf], [-np.inf]], queries.shape[1], axis=1)
         self._boxes = np.array([shard.box or nothing for shard in shard_set.shards])
 
     def homes(self) -> Iterator[tuple[int, np.ndarray]]:
         """Yield (shard, rows), sending each query to one shard: the nearer half, again and again."""
-        pending = [(0, len(self._boxes), np.arange(len(self._queries)))]
+        pending = [(0, len(self._boxes), self._rows)]
         while pending:
             start, stop, rows = pending.pop()
             if len(rows) and stop - start == 1:
@@ -31,7 +32,7 @@ class Router:
 
     def in_reach(self, reach: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Yield (shard, rows) for the queries within `reach` of each shard. The caller may shrink `reach` meanwhile."""
-        pending = [(0, len(self._boxes), np.arange(len(self._queries)))]
+        pending = [(0, len(self._boxes), self._rows)]
         while pending:
             start, stop, rows = pending.pop()
             rows = self.reaching(start, stop, rows, reach)

@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import dask
 import dask.array as da
@@ -22,7 +22,11 @@ from kdstore.filter.tokens import renamed
 from kdstore.index import Path
 from kdstore.io.model import spans
 from kdstore.query.calls import Distance
+from kdstore.reading import read_queries
 from kdstore.space import space_of
+
+if TYPE_CHECKING:
+    import pyproj
 
 BLOCK_BYTES = 4 << 20  # of queries that aren't a Dask collection, in one task
 
@@ -74,6 +78,11 @@ class ShardedIndex:
         return self._space.dim
 
     @property
+    def crs(self) -> "pyproj.CRS | None":
+        system = self._space.meaning.crs
+        return system.to_pyproj() if system else None
+
+    @property
     def columns(self) -> list[str]:
         return list(self._set.schema.columns)
 
@@ -100,13 +109,14 @@ class ShardedIndex:
         max_distance: Distance = math.inf,
         eps: float = 0,
         coords: Any = None,
+        skip_invalid: bool = False,
         where: str | None = None,
         workers: int | None = 1,
     ) -> ShardedNeighbors:
         """Find the `k` nearest points to each query. Unpacks as the lazy arrays `distances, ids`."""
         options = self._options(p, where, workers, k=k, eps=eps)
         limit = self._space.distance("max_distance", max_distance)
-        blocks, request, single = self._queries(points, coords, options)
+        blocks, request, single = self._queries(points, coords, skip_invalid, options)
         tasks = [block._replace(data=delayed(answers.nearest)(*block, request, k, limit, eps)) for block in blocks]
         return ShardedNeighbors(self._set, tasks, int(k), single)
 
@@ -118,11 +128,12 @@ class ShardedIndex:
         p: float = 2,
         sort: bool = False,
         coords: Any = None,
+        skip_invalid: bool = False,
         where: str | None = None,
         workers: int | None = 1,
     ) -> ShardedMatches:
         """Find the points within `radius`, one value or one per query. `sort` orders by distance, then id."""
-        blocks, request, _ = self._queries(points, coords, self._options(p, where, workers))
+        blocks, request, _ = self._queries(points, coords, skip_invalid, self._options(p, where, workers))
         tasks = [
             block._replace(data=delayed(answers.within)(*block, request, radii, sort))
             for block, radii in zip(blocks, self._radii(radius, blocks), strict=True)
@@ -136,11 +147,12 @@ class ShardedIndex:
         *,
         p: float = 2,
         coords: Any = None,
+        skip_invalid: bool = False,
         where: str | None = None,
         workers: int | None = 1,
     ) -> da.Array:
         """Count the points within `radius` of each query."""
-        blocks, request, single = self._queries(points, coords, self._options(p, where, workers))
+        blocks, request, single = self._queries(points, coords, skip_invalid, self._options(p, where, workers))
         tasks = [
             delayed(answers.count_within)(*block, request, radii)
             for block, radii in zip(blocks, self._radii(radius, blocks), strict=True)
@@ -160,13 +172,17 @@ class ShardedIndex:
             options["where"] = renamed(where, dict.fromkeys(id_names, GLOBAL_ID))
         return options
 
-    def _queries(self, points: Any, coords: Any, options: dict[str, Any]) -> tuple[list[Block], Any, bool]:
+    def _queries(
+        self, points: Any, coords: Any, skip_invalid: Any, options: dict[str, Any]
+    ) -> tuple[list[Block], Any, bool]:
         """Return the blocks, the request that their tasks share, and whether the input was one point."""
         if isinstance(points, da.Array) and points.shape == (self.dim,) and not points.dtype.names:
             points = points.compute()
         is_lazy = dask.is_dask_collection(points)
-        source = io.read(no_rows(points) if is_lazy else points, coords=coords, keep=(), like=self._space.layout)
-        request = shared(answers.Question(self._set, coords if is_lazy else None, options))
+        source = read_queries(
+            self._set.empty_shard()._view, no_rows(points) if is_lazy else points, coords, skip_invalid, screens=False
+        )
+        request = shared(answers.Question(self._set, coords if is_lazy else None, bool(skip_invalid), options))
         if is_lazy:
             return blocks_of(points), request, False
         local = self._space.presented(np.concatenate([chunk.points for chunk in source]))

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
     from kdstore.filter.expressions import Column, Expression
 
+Where = str | np.ndarray | None
 ID = "\0id"  # the index's own ids, under a name that no column has
 SLAB_BYTES = 16 << 20  # of rows that one thread tests at a time
 OWN_TREE_BYTES = 32 << 20  # the most coordinates to copy into a tree of their own

@@ -73,7 +73,7 @@ def meaning_of(part: Part, layout: Layout, system: System | None, columns: Seque
     if not isinstance(part, TablePart):
         return meaning
     column_units = {name: part.units[name] for name in columns if name in part.units}
-    meaning = meaning._replace(column_units=column_units, header=part.header)
+    meaning = meaning._replace(column_units=column_units, header=part.header, access=part.access)
     return meaning._replace(period=part.period, scale=part.scale) if layout == part.declared else meaning
 
 

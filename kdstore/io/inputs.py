@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from kdstore.common.labels import are_positions, is_pandas
 from kdstore.common.messages import show
 from kdstore.common.units import split_unit
 from kdstore.errors import InputError
@@ -99,6 +100,8 @@ def open_part(item: Any, request: ReadRequest, is_chunk: bool) -> AbstractContex
         return nullcontext(adapter(item, request))
     if is_table(item):
         return nullcontext(table_part(item, request.chunk_bytes))
+    if is_pandas(item, "Series") and not are_positions(item.index) and are_positions(item.index.sort_values()):
+        raise InputError("the point's pandas labels are out of order; pass its .sort_index() or its .to_numpy()")
     numbers, unit = split_unit(item)
     array = as_array(numbers)
     if array.shape == ():

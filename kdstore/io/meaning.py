@@ -8,6 +8,7 @@ from kdstore.common.messages import show
 from kdstore.common.units import factor
 from kdstore.errors import InputError
 from kdstore.io.systems import System, common_system
+from kdstore.system.access import Access
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 
@@ -19,8 +20,9 @@ class Meaning(NamedTuple):
     units: Sequence[str | None] = ()  # of each coordinate, in flat space. Earth and sky are always in degrees
     column_units: Mapping[str, str] = NOTHING
     header: Mapping[str, Any] = NOTHING  # by format, what its writer needs to make the same kind of file, as JSON
-    period: Sequence[float] | None = None  # this and `scale` are declared only by an index
+    period: Sequence[float] | None = None  # this and the rest are declared only by an index
     scale: Sequence[float] | None = None
+    access: Sequence[Access] = ()  # the most that a file made from it may allow
 
     def unit(self, axis: int) -> str | None:
         return self.units[axis] if self.units else None
@@ -41,6 +43,7 @@ class Meaning(NamedTuple):
             header={**new.header, **self.header},
             period=self.period or new.period,
             scale=self.scale or new.scale,
+            access=(*self.access, *new.access),
         )
 
 

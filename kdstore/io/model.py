@@ -17,6 +17,7 @@ from kdstore.errors import InputError
 from kdstore.io.meaning import NOTHING, Meaning
 from kdstore.io.systems import System
 from kdstore.io.text_options import TextOptions
+from kdstore.system.access import Access
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -117,9 +118,10 @@ class TablePart(NamedTuple):
     headerless: bool = False
     crs: System | None = None  # of the `declared` coordinates
     units: Mapping[str, str] = NOTHING  # of any columns, coordinates included
-    header: Mapping[str, Any] = NOTHING  # these three are as in `Meaning`
+    header: Mapping[str, Any] = NOTHING  # this and the rest are as in `Meaning`
     period: Sequence[float] | None = None
     scale: Sequence[float] | None = None
+    access: Sequence[Access] = ()
 
 
 Part = ArrayPart | TablePart

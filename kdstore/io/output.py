@@ -74,13 +74,16 @@ def write(
     if target is None or target == "-":
         _write_stdout(tables)
         return
-    path, first = Path(target), next(tables)
+    path = Path(target)
     extension, compressed = _extension(path)
-    has_points = about is not None and set(about.layout.names or ()) <= set(first.column_names)
-    if chosen.needs_points and not has_points:
-        raise InputError(f"a {extension} file holds points, but these rows have no coordinates; write .csv or .parquet")
-    tables = itertools.chain([first], tables)
     with files.writing(path, sources) as file:
+        first = next(tables)
+        has_points = about is not None and set(about.layout.names or ()) <= set(first.column_names)
+        if chosen.needs_points and not has_points:
+            raise InputError(
+                f"a {extension} file holds points, but these rows have no coordinates; write .csv or .parquet"
+            )
+        tables = itertools.chain([first], tables)
         if chosen.writer:
             output = OutputFile(path, file, first.schema, about, has_points)
             importlib.import_module(f"kdstore.io.formats.{chosen.writer}").write(tables, output)

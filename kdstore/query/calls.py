@@ -16,39 +16,25 @@ from typing import TYPE_CHECKING, Any, SupportsFloat, TypeVar
 import numpy as np
 
 from kdstore.common import options
-from kdstore.errors import IndexStateError, InputError
-from kdstore.io.model import ReadRequest, TablePart
+from kdstore.errors import InputError
+from kdstore.filter.selection import Where
 from kdstore.query.inspection import scan
 from kdstore.query.nearest import NearestRequest, answer_few
 from kdstore.query.pairs import PairsRequest
 from kdstore.query.ranges import RangeRequest
-from kdstore.reading import index_part, read_queries
+from kdstore.reading import read_queries
 from kdstore.results import Matches, Neighbors, Pairs, Records
-from kdstore.view import View
+from kdstore.view import Handle, View
 
 if TYPE_CHECKING:
     from kdstore.query.predictions import Prediction
 
 Distance = float | str | SupportsFloat  # a string such as "25km", or a quantity, if the index has a unit
-Where = str | np.ndarray | None
 Result = TypeVar("Result", bound=Records)
 _PLAIN = (float, int)
 
 
-class Searches:
-    _current: View | None
-
-    @property
-    def _view(self) -> View:
-        view = self._current
-        if view is None:
-            raise IndexStateError("the index is closed; open it again")
-        return view
-
-    def _as_part(self, request: ReadRequest) -> TablePart:
-        """Return every live row, as points to index or to query with."""
-        return index_part(self._view, request)
-
+class Searches(Handle):
     def nearest(
         self,
         points: Any,
@@ -184,12 +170,13 @@ class Searches:
         *,
         sort: bool = False,
         coords: Any = None,
+        skip_invalid: bool = False,
         where: Where = None,
         workers: int | None = None,
     ) -> Matches:
         """Find the points in one box or many. `inf` leaves a side open, and `sort` orders by id."""
         request = RangeRequest(self._view, where, workers, sort)
-        boxes = request.boxes(request.corners(low, coords), high, coords)
+        boxes = request.boxes(request.corners(low, coords, skip_invalid), high, coords, skip_invalid)
         return request.collect(boxes, "iter_in_box or count_in_box")
 
     def iter_in_box(
@@ -199,21 +186,29 @@ class Searches:
         *,
         sort: bool = False,
         coords: Any = None,
+        skip_invalid: bool = False,
         where: Where = None,
         workers: int | None = None,
     ) -> Iterator[Matches]:
         """Like `in_box`, in pieces of bounded size. A box's hits may span pieces, each sorted by itself."""
         request = RangeRequest(self._view, where, workers, sort)
-        boxes = request.boxes(request.corners(low, coords), high, coords)
+        boxes = request.boxes(request.corners(low, coords, skip_invalid), high, coords, skip_invalid)
         return _in_pieces(request.stream([boxes]))
 
     def count_in_box(
-        self, low: Any, high: Any, *, coords: Any = None, where: Where = None, workers: int | None = None
+        self,
+        low: Any,
+        high: Any,
+        *,
+        coords: Any = None,
+        skip_invalid: bool = False,
+        where: Where = None,
+        workers: int | None = None,
     ) -> np.ndarray:
         """Count the points in each box."""
         request = RangeRequest(self._view, where, workers)
-        lows = request.corners(low, coords)
-        counts = request.count([request.boxes(lows, high, coords)])
+        lows = request.corners(low, coords, skip_invalid)
+        counts = request.count([request.boxes(lows, high, coords, skip_invalid)])
         return counts[0] if lows.single else counts
 
     def pairs(

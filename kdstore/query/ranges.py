@@ -16,7 +16,8 @@ from kdstore.io.model import row_namer
 from kdstore.kernels.arguments import Metric, Regions
 from kdstore.reading import read_queries
 from kdstore.results import Matches
-from kdstore.space.base import BoxTest
+from kdstore.space.base import OPEN, BoxTest
+from kdstore.space.screening import screened
 from kdstore.system.limits import require_room
 from kdstore.tree.search.ranges import Found, RangeSearch, regions_of
 from kdstore.view import View
@@ -81,25 +82,41 @@ class RangeRequest:
         check_count(source.rows)
         return areas()
 
-    def corners(self, points: Any, coords: Any) -> Source:
+    def corners(self, points: Any, coords: Any, skip_invalid: Any) -> Source:
         """Open one side's corners. They will all be held, so an iterator of frames is listed, to show its labels."""
         if isinstance(points, Iterator) and is_many(points):
             first = list(itertools.islice(points, 1))
             points = itertools.chain(first, points)
             if first and is_pandas(first[0], "DataFrame"):
                 points = [part.copy() if hasattr(part, "copy") else part for part in points]  # it may use one again
-        return read_queries(self._view, points, coords)
+        return read_queries(self._view, points, coords, skip_invalid, screens=False)
 
-    def boxes(self, low: Source, high: Any, coords: Any) -> Areas:
-        high = self.corners(high, coords)
+    def boxes(self, low: Source, high: Any, coords: Any, skip_invalid: bool) -> Areas:
+        high = self.corners(high, coords, skip_invalid)
         first, second = (np.concatenate([chunk.points for chunk in side]) for side in (low, high))
         if high.labels is not None:
             import pandas as pd
 
             second = aligned(pd.DataFrame(second, high.labels), low.labels, "high", "the low corners").to_numpy()
-        corners = [Chunk(np.ascontiguousarray(points), None, row_namer()) for points in (first, second)]
-        lows, highs, exact = self._view.space.boxes(*corners)
+        skipped = self._impossible(first, second) if skip_invalid and first.shape == second.shape else None
+        sides = (
+            (first, second) if skipped is None else (np.where(skipped[:, None], 0.0, own) for own in (first, second))
+        )
+        lows, highs, exact = self._view.space.boxes(
+            *(Chunk(np.ascontiguousarray(own), None, row_namer()) for own in sides)
+        )
+        if skipped is not None:
+            lows[skipped] = highs[skipped] = OPEN  # where no point can be
         return Areas(self._view.space.metric(None), regions_of(lows, highs), exact)
+
+    def _impossible(self, low: np.ndarray, high: np.ndarray) -> np.ndarray | None:
+        """Return which boxes have a corner that is no place, and report them. Infinity only leaves a side open."""
+
+        def is_valid(_: np.ndarray) -> np.ndarray:
+            return np.logical_and(*(self._view.space.is_valid(own) | np.isinf(own) for own in (low, high)))
+
+        [chunk] = screened([Chunk(low, None, row_namer())], is_valid)
+        return chunk.invalid
 
     def _plan(self, areas: Areas) -> tuple[RangeSearch, list[Refinement]]:
         """Return a search, and the tests that its hits have yet to pass."""

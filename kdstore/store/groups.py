@@ -1,6 +1,7 @@
 """Immutable groups of arrays, and the snapshot that one commit's groups make."""
 
 import functools
+import os
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from kdstore.errors import CorruptIndexError
 from kdstore.store import gate
 from kdstore.store.drafts import CHECKED_BYTES, Draft, Put, as_bytes
 from kdstore.store.manifest import Entry, State
-from kdstore.system.mapping import NORMAL, RANDOM, FileMap
+from kdstore.system.mapping import FileMap, shared_map
 
 CACHE_LINE = 64  # bytes. Every array starts on one
 COPY_PIECE = 8 << 20
@@ -26,7 +27,7 @@ class Group:
         self, name: str, entry: Entry, arrays: dict[str, np.ndarray], path: str, mapping: FileMap | None = None
     ) -> None:
         self.name, self.entry, self.facts, self.arrays, self.path = name, entry, entry.facts, arrays, path
-        self._mapping, self._is_bulk = mapping, False
+        self._mapping = mapping
 
     def __getstate__(self) -> dict[str, Any]:
         return {"name": self.name, "entry": self.entry, "arrays": self.arrays, "path": self.path}
@@ -51,15 +52,14 @@ class Group:
         return group
 
     @classmethod
-    def mapped(cls, descriptor: int, file_bytes: int, name: str, entry: Entry, path: str) -> "Group":
+    def mapped(cls, descriptor: int, status: os.stat_result, name: str, entry: Entry, path: str) -> "Group":
         """Give a group a map of its own, so that reading ahead in one doesn't make the system do so in the others."""
         shapes = {array: entry.shape(array) for array in entry.arrays}
         spans = [(entry.offset(array), size) for array, shape in shapes.items() if (size := shape.nbytes)]
         start, stop = min(spans, default=(0, 0))[0], max(map(sum, spans), default=0)
-        if stop > file_bytes or any(shape.dtype[1] not in "uif" for shape in shapes.values()):
+        if stop > status.st_size or any(shape.dtype[1] not in "uif" for shape in shapes.values()):
             raise CorruptIndexError(f"{path} is damaged: /{name} reaches past the end of the file, or isn't numbers")
-        mapping = FileMap(descriptor, start, stop)
-        mapping.advise(RANDOM)
+        mapping = shared_map(descriptor, status, start, stop)
         arrays = {array: mapping.view(entry.offset(array), shape.shape, shape.dtype) for array, shape in shapes.items()}
         return cls(name, entry, arrays, path, mapping)
 
@@ -80,9 +80,8 @@ class Group:
 
     def expect(self, bulk: bool) -> None:
         """Tell the system whether reads will cover much of the group, or a few scattered pages."""
-        if bulk != self._is_bulk and self._mapping is not None and self._mapping.size > WORTH_READING_AHEAD:
-            self._is_bulk = bulk
-            self._mapping.advise(NORMAL if bulk else RANDOM)
+        if self._mapping is not None and self._mapping.size > WORTH_READING_AHEAD:
+            self._mapping.expect(bulk)
 
     def check(self, without: Collection[str] = ()) -> None:
         """Compare the arrays with their checksums afresh. A disk can spoil a page long after it was trusted."""

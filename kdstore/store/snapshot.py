@@ -6,7 +6,7 @@ import xxhash
 
 from kdstore.errors import CorruptIndexError, FormatError
 from kdstore.store import manifest, superblock
-from kdstore.store.groups import Group, Snapshot
+from kdstore.store.groups import Group, Snapshot  # which pickles of format 1 look for in this module
 from kdstore.store.superblock import Superblock, Trailer
 
 READS = 3  # of a superblock: a read can overlap a writer's flip, and see half of it
@@ -74,5 +74,5 @@ def read_snapshot(descriptor: int, path: str, known: Snapshot | None = None) -> 
     groups = {}
     for name, entry in entries.items():
         is_known = name in mapped and mapped[name].entry == entry
-        groups[name] = mapped[name] if is_known else Group.mapped(descriptor, status.st_size, name, entry, path)
+        groups[name] = mapped[name] if is_known else Group.mapped(descriptor, status, name, entry, path)
     return Snapshot(state, groups, status.st_size, inode, trailer.superblock if trailer else None)

@@ -8,6 +8,7 @@ import ctypes
 import errno
 import mmap
 import os
+import weakref
 
 import numpy as np
 
@@ -25,11 +26,24 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
+_shared: "weakref.WeakValueDictionary[tuple[int, ...], FileMap]" = weakref.WeakValueDictionary()
+
+
+def shared_map(descriptor: int, status: os.stat_result, start: int, stop: int) -> "FileMap":
+    """Return the process's one map of that range, for scattered reads at first. It may have only so many maps."""
+    key = status.st_dev, status.st_ino, start, stop  # no other file can get the inode while the map lasts
+    if (found := _shared.get(key)) is None:
+        found = _shared[key] = FileMap(descriptor, start, stop)
+        found.advise(RANDOM)
+    return found
+
+
 class FileMap:
     """The bytes of a file from `start` up to `stop`, read-only. It lasts as long as any array that views it."""
 
     _unmap = _libc.munmap  # the module's names may be gone when the last map is collected
     _address = 0
+    _is_bulk = False
 
     def __init__(self, descriptor: int, start: int, stop: int) -> None:
         self.start = start - start % mmap.ALLOCATIONGRANULARITY
@@ -48,6 +62,12 @@ class FileMap:
     def view(self, offset: int, shape: tuple[int, ...], dtype: np.dtype | str) -> np.ndarray:
         """Return the array that lies at `offset` in the file. An empty one lies nowhere."""
         return np.ndarray(shape, dtype, np.asarray(self), 0 if 0 in shape else offset - self.start)
+
+    def expect(self, bulk: bool) -> None:
+        """Have the system read ahead, or not."""
+        if bulk != self._is_bulk:
+            self._is_bulk = bulk
+            self.advise(NORMAL if bulk else RANDOM)
 
     def advise(self, advice: int, offset: int | None = None, size: int | None = None) -> None:
         """Tell the system how the map will be read, or the `size` bytes of it that lie at `offset` in the file."""

@@ -1,1 +1,1 @@
-"""Builds segments and searches them: chunks, batches, threads and the merge policy, around the kernels."""
+"""Builds segments and searches them: chunks, batches and threads, around the kernels."""

@@ -82,7 +82,7 @@ def test_one_point_is_single(point):
         ([], r"\(0, d\)"),
         (None, "not None"),
         ({"x": [1, 2], "y": [1]}, "one length"),
-        ({"x": ["1", "n/a"], "y": [1, 2]}, "row 1 has 'n/a'"),
+        ({"x": ["1", "n/a"], "y": [1, 2]}, "row 1 has a missing"),
         (pd.DataFrame({"x": pd.array([1, None], "Int64"), "y": 1}), "row 1 has a missing"),
         ({"a": [1], "b": [2]}, "'a', 'b'; choose with coords"),
         ({"x": 1, "y": 2, "lat": 3, "lon": 4}, "more than one"),

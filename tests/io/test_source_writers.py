@@ -96,12 +96,12 @@ def test_npz_takes_text_that_is_long_throughout(tmp_path):
 
 def test_a_kill_leaves_nothing_of_the_tables_that_wait_for_an_npz(tmp_path):
     code = """if True:
-        import io, os, signal, sys, pyarrow
-        from kdstore.io.formats.npy import write_npz
+        import os, signal, sys, pyarrow
+        from kdstore.io import write
         def tables():
             yield pyarrow.table({"a": [1]})
             os.kill(os.getpid(), signal.SIGKILL)
-        write_npz(tables(), io.BytesIO(), sys.argv[1])"""
+        write(tables(), sys.argv[1] + "/out.npz")"""
     assert subprocess.run([sys.executable, "-c", code, tmp_path]).returncode == -signal.SIGKILL
     assert not list(tmp_path.iterdir())
 

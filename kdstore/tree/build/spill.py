@@ -1,6 +1,7 @@
 """Nameless files for rows that don't fit in memory. They vanish by themselves, even after a kill."""
 
 import bisect
+import os
 import tempfile
 from collections.abc import Callable
 from typing import IO, Any
@@ -64,7 +65,9 @@ class Shelf:
         entry = Entry(draft.facts, {name: shape.place(self._reserve(shape.nbytes)) for name, shape in shapes.items()})
         with disk.explained(self._doing):
             draft.write(lambda name, offset, data: disk.write(self._descriptor, data, entry.offset(name) + offset))
-            return Group.mapped(self._descriptor, self.size, draft.name, entry, f"a temporary file in {self._folder}")
+            return Group.mapped(
+                self._descriptor, os.fstat(self._descriptor), draft.name, entry, f"a temporary file in {self._folder}"
+            )
 
     def put_rows(self, rows: Rows) -> Callable[[], Rows]:
         tickets = [self.put(field) for field in rows]
