@@ -55,6 +55,7 @@ class Searches(Handle):
             where is None
             and coords is None
             and type(k) is int
+            and type(skip_invalid) is bool
             and type(p) in _PLAIN
             and type(max_distance) in _PLAIN
             and type(eps) in _PLAIN
