@@ -7,7 +7,7 @@ from typing import Any
 from kdstore import io
 from kdstore.common import options
 from kdstore.io.model import RawChunk, ReadRequest, TablePart
-from kdstore.space.meaning import meaning_in
+from kdstore.space.meaning import marks_in, meaning_in
 from kdstore.space.screening import screened
 from kdstore.store.stores import FileStore
 from kdstore.system.access import Access
@@ -77,4 +77,5 @@ def stored_part(
         header=meaning.header,
         period=space.period.tolist() or None,
         scale=view.schema.scale,
+        marks=marks_in(view.schema),
     )

@@ -20,7 +20,7 @@ from kdstore.errors import (
 from kdstore.filter.selection import Where
 from kdstore.io.inputs import is_path
 from kdstore.reading import read_points
-from kdstore.space.meaning import meaning_in
+from kdstore.space.meaning import marks_in, meaning_in
 from kdstore.store.groups import Snapshot
 from kdstore.store.stores import Store
 from kdstore.tree.build.budget import Budget, Progress
@@ -99,6 +99,7 @@ class Changes(Handle):
                 keep=keep,
                 like=transaction.base.space.layout,
                 ignore=transaction.schema.dropped,
+                marks=marks_in(transaction.schema),
                 chunk_bytes=self._budget.chunk_bytes,
                 text=io.TextOptions(encoding, delimiter, decimal, quote, header, skip_rows, missing),
                 target=self.path,

@@ -1,6 +1,7 @@
 """Applies what a part of the input declares to the coordinates that were chosen from it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from kdstore.common.messages import listing, show
 from kdstore.common.units import factor
@@ -73,8 +74,16 @@ def meaning_of(part: Part, layout: Layout, system: System | None, columns: Seque
     if not isinstance(part, TablePart):
         return meaning
     column_units = {name: part.units[name] for name in columns if name in part.units}
-    meaning = meaning._replace(column_units=column_units, header=part.header, access=part.access)
+    header = {kind: _narrowed(facts, {*columns, *(layout.names or ())}) for kind, facts in part.header.items()}
+    meaning = meaning._replace(column_units=column_units, header=header, access=part.access)
     return meaning._replace(period=part.period, scale=part.scale) if layout == part.declared else meaning
+
+
+def _narrowed(facts: Any, names: set[str]) -> Any:
+    """Return a format's facts without what their "by_column" says of columns that aren't read."""
+    if "by_column" not in facts:
+        return facts
+    return {**facts, "by_column": {name: own for name, own in facts["by_column"].items() if name in names}}
 
 
 def factors(units: Sequence[str | None], layout: Layout, meaning: Meaning) -> list[float]:

@@ -41,6 +41,11 @@ def choose(part: TablePart, request: ReadRequest) -> Layout:
     coords = request.coords
     if part.geometry is not None and coords in (part.geometry, [part.geometry], (part.geometry,)):
         coords = None
+    if coords is None and {"X", "Y", "Z", "bit_fields"} <= set(part.names):
+        raise InputError(
+            "X, Y and Z are the raw integers of LAS records, without their scales and offsets; "
+            "pass the file, what laspy.read returns, or its .points, and not .points.array"
+        )
     if coords is not None:
         layout = _explicit(part, coords, space, like)
     elif like is not None:

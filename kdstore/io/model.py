@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 MAX_COLUMNS = 4096
+MARKS = ("withheld",)  # bool columns by which a format disowns points. `keep` can't drop one; rows with none get False
 
 RowNamer = Callable[[int], str]
 Coords = str | Sequence[str] | Mapping[str, str] | None
@@ -118,10 +119,12 @@ class TablePart(NamedTuple):
     headerless: bool = False
     crs: System | None = None  # of the `declared` coordinates
     units: Mapping[str, str] = NOTHING  # of any columns, coordinates included
-    header: Mapping[str, Any] = NOTHING  # this and the rest are as in `Meaning`
+    header: Mapping[str, Any] = NOTHING  # this and the next three are as in `Meaning`
     period: Sequence[float] | None = None
     scale: Sequence[float] | None = None
     access: Sequence[Access] = ()
+    marks: Sequence[str] = ()  # those of `MARKS` that it has
+    relatives: Sequence[str] = ()  # columns of its format's other variants, which `keep` leaves out of appends too
 
 
 Part = ArrayPart | TablePart

@@ -36,6 +36,7 @@ def read(
     space: str | None = None,
     like: Layout | None = None,
     ignore: Iterable[str] = (),
+    marks: Sequence[str] = (),
     chunk_bytes: int = 32 << 20,
     text: TextOptions = UNSTATED,
     target: str | None = None,
@@ -51,6 +52,7 @@ def read(
 
     `like` is the layout of the index that they are for. `keep` names the columns to read (None for all),
     `ignore` those to skip if present, and `values` adds more. `notify` gets a line about each file.
+    `marks` are those of `MARKS` that the index stores.
     `keep_option` is what errors call `keep`, and `first_row` is the number that they give the first row.
     `target` is a file that will be replaced or added to, and so is refused as input.
     `known` is what the index's points mean: the input must agree, and is converted to its units. `crs` overrules files.
@@ -66,7 +68,7 @@ def read(
         if not isinstance(keep, Iterable):
             raise InputError(f"keep must be a list of column names, not {show(keep)}")
         keep = [name.strip() for name in keep.split(",") if name] if isinstance(keep, str) else list(keep)
-    if coords is None and values is None and crs is None and not keep and is_ready(points) and points.size:
+    if coords is None and values is None and crs is None and not (keep or marks) and is_ready(points) and points.size:
         if target is not None:
             refuse_overwriting(target, points)
         layout, single = array_layout(points.shape, space, like), points.ndim == 1
@@ -83,7 +85,7 @@ def read(
     request = ReadRequest(
         coords, space, like, chunk_bytes, text, notify, keep_option, first_row, system, skip_invalid, open_index
     )
-    return _Reader(points, request, keep, ignore, target, known).source(values)
+    return _Reader(points, request, keep, ignore, marks, target, known).source(values)
 
 
 class _Opened(NamedTuple):
@@ -109,11 +111,13 @@ class _Reader:
         request: ReadRequest,
         keep: Sequence[str] | None,
         ignore: Iterable[str],
+        marks: Sequence[str],
         target: str | None,
         known: Meaning,
     ) -> None:
         self._request, self._keep, self._ignore, self._target = request, keep, list(ignore), target
         self._meaning, self._is_many = known, is_many(points)
+        self._marks = marks
         self._items = points if self._is_many else [points]
         self._is_iterator = not isinstance(self._items, list | tuple)  # which may use its arrays again
         self._dropped: dict[str, None] = {}
@@ -131,6 +135,8 @@ class _Reader:
                 first = self._nothing()
             else:
                 first = self._open(item, stack)
+            if self._request.like is None and isinstance(first.part, TablePart):
+                self._marks = first.part.marks
             self._request = self._request._replace(like=self._request.like or first.layout)
             is_all = not self._is_iterator and len(self._items) <= 1
             rows, labels = (first.rows, first.labels) if is_all else (None, self._joined_labels(first.layout))
@@ -199,7 +205,7 @@ class _Reader:
         """Check a part's columns now, and return its chunks, as yet unread."""
         part, layout = opened.part, opened.layout
         self._values.check_labels(opened.labels, self._row)
-        others = self._kept(part.names if isinstance(part, TablePart) else (), layout)
+        others = self._kept(part, layout)
         system = system_for(part, layout, self._request)
         own = meaning_of(part, layout, system, others)
         self._meaning = self._meaning.joined(own._replace(column_units={**own.column_units, **self._values.units}))
@@ -210,18 +216,23 @@ class _Reader:
             chunks = self._array_chunks(part.array, opened.file)
         if set(to_ours) != {1}:
             chunks = (chunk._replace(points=chunk.points * to_ours) for chunk in chunks)
+        if self._marks:
+            chunks = (_unmarked(chunk, self._marks) for chunk in chunks)
         number = next(self._part_numbers)
         return (chunk._replace(file=opened.path, part=number) for chunk in chunks)
 
-    def _kept(self, names: Sequence[str], layout: Layout) -> list[str]:
+    def _kept(self, part: Part, layout: Layout) -> list[str]:
         """Return the columns to read beside the coordinates."""
+        names, relatives = (part.names, part.relatives) if isinstance(part, TablePart) else ((), ())
         others, added = [name for name in names if name not in (layout.names or ())], self._values.names
         if self._ignore:
             ignored = {find(name, names) for name in self._ignore}
             others = [name for name in others if name not in ignored]
         if self._keep is not None:
             kept = {column_named(name, [*names, *added], self._request.keep_option) for name in self._keep}
-            self._dropped.update(dict.fromkeys(name for name in others if name not in kept))
+            kept |= set(self._marks) - set(added)
+            absent = [name for name in relatives if find(name, [*names, *added]) is None]
+            self._dropped.update(dict.fromkeys(name for name in [*others, *absent] if name not in kept))
             others = [name for name in others if name in kept]
         taken = {fold(name) for name in layout.names or ()} if added else ()
         if clashes := [name for name in added if name in others or fold(name) in taken]:
@@ -286,6 +297,19 @@ class _Reader:
         from kdstore.io.columns.adapters import to_table
 
         return Chunk(points, to_table(columns, own=self._is_iterator), name_row)
+
+
+def _unmarked(chunk: Chunk, marks: Sequence[str]) -> Chunk:
+    """Return a chunk with False for each of the marks that it lacks."""
+    import pyarrow as pa
+
+    from kdstore.common.arrow import from_numpy
+
+    names, arrays = ([], []) if chunk.columns is None else (chunk.columns.column_names, chunk.columns.columns)
+    if not (absent := [name for name in marks if find(name, names) is None]):
+        return chunk
+    arrays += [from_numpy(np.zeros(len(chunk.points), bool))] * len(absent)
+    return chunk._replace(columns=pa.Table.from_arrays(arrays, names=[*names, *absent]))
 
 
 def shifted(name_row: RowNamer, start: int) -> RowNamer:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from kdstore.common.units import factor
 from kdstore.io import Layout, Meaning
 from kdstore.io.layout import plane_axes
+from kdstore.io.model import MARKS
 from kdstore.io.systems import System
 from kdstore.store.manifest import Schema
 
@@ -12,6 +13,11 @@ from kdstore.store.manifest import Schema
 def meaning_in(schema: Schema) -> Meaning:
     crs = System(**schema.crs) if schema.crs else None
     return Meaning(crs, schema.units or (), schema.column_units or {}, schema.header or {})
+
+
+def marks_in(schema: Schema) -> list[str]:
+    """Return the marks that came with the points. A plain table's column of such a name is like any other."""
+    return [name for name in MARKS if schema.header and name in schema.columns and name not in schema.optional]
 
 
 def with_meaning(schema: Schema, meaning: Meaning) -> Schema:
