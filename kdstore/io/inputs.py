@@ -18,7 +18,9 @@ from kdstore.io.tables import is_table, table_part
 
 # The objects of other libraries that say more than a table or an array does: by package, the classes (subclasses
 # included) and the module of `formats/` whose `part_of(item, request)` reads them. It is imported only then.
-_ADAPTERS: dict[str, tuple[tuple[str, ...], str]] = {}
+_ADAPTERS: dict[str, tuple[tuple[str, ...], str]] = {
+    "laspy": (("LasData", "LasReader", "PackedPointRecord"), "las"),
+}
 
 
 def _adapter_for(item: Any) -> Callable[[Any, ReadRequest], Part] | None:

@@ -40,11 +40,21 @@ class Meaning(NamedTuple):
             crs=crs,
             units=units or self.units,
             column_units={**new.column_units, **self.column_units},
-            header={**new.header, **self.header},
+            header=_joined_headers(self.header, new.header),
             period=self.period or new.period,
             scale=self.scale or new.scale,
             access=(*self.access, *new.access),
         )
+
+
+def _joined_headers(known: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """The first header of each format stands, except that those of LAS tiles are merged."""
+    headers = {**new, **known}
+    if "las" in known and "las" in new:
+        from kdstore.io.las_facts import joined
+
+        headers["las"] = joined(known["las"], new["las"])
+    return headers
 
 
 UNDECLARED = Meaning()

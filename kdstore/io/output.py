@@ -35,6 +35,7 @@ _FORMATS = (
     _TEXT,
     OutputFormat((".parquet",), "parquet"),
     OutputFormat((".npz",), "npz"),
+    OutputFormat((".las", ".laz"), "las_writer", needs_points=True, has_ids=False),
 )
 
 

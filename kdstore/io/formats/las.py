@@ -1,123 +1,212 @@
-"""LAS and LAZ point clouds, through laspy."""
+"""Reads LAS and LAZ point clouds, and laspy's objects."""
 
-import os
+import functools
+import math
 import re
-import struct
-import sys
-from collections.abc import Iterator, Sequence
-from typing import IO, Any
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from kdstore.errors import InputError, import_extra
+from kdstore.errors import InputError
+from kdstore.io.formats import las_counts, las_systems
 from kdstore.io.formats.damage import damage_reported
-from kdstore.io.model import Layout, OpenFile, RawChunk, TablePart, rows_per_chunk
-from kdstore.system.limits import is_forked
+from kdstore.io.formats.las_library import load_laspy
+from kdstore.io.formats.las_systems import Declaration
+from kdstore.io.las_facts import Facts
+from kdstore.io.model import MARKS, Layout, OpenFile, RawChunk, ReadRequest, TablePart, spans
 
-_MODEL_TYPE_KEY, _GEOGRAPHIC_KEY, _PROJECTED_KEY = 1024, 2048, 3072  # GeoTIFF's
-_GEOGRAPHIC_MODEL = 2
-_VLR_BYTES, _EVLR_BYTES = 54, 60
+_FLAGS = ("synthetic", "key_point", "withheld", "overlap")  # stored as bools, so that each is a filter by itself
+_SYNTHETIC_RETURNS = 8  # the one bit of the global encoding that neither a column nor a record implies
 
-_lazrs_loaded_in: int | None = None  # the process, if it was this module that loaded it
+# Given a range of rows and the fields that are needed, returns laspy's records. The ranges come in order.
+Fetch = Callable[[int, int, set[str]], Any]
 
 
 def read(opened: OpenFile) -> TablePart:
-    file, request = opened.file, opened.request
-    has_threads = _has_own_threads()
-    laspy = import_extra("laspy", "las")
-    size = os.fstat(file.fileno()).st_size
+    laspy, backend = load_laspy()
     with damage_reported("LAS or LAZ"):
-        _check_record_counts(file, size)
-        reader = laspy.open(file, closefd=False, laz_backend=None if has_threads else laspy.LazBackend.Lazrs)
-    header = reader.header
-    rows, record_bytes = header.point_count, header.point_format.size
-    if header.are_points_compressed:
-        import_extra("lazrs", "las")
-    else:
-        present = max(size - header.offset_to_point_data, 0) // record_bytes
-        if present < rows or (present and not rows and not header.evlrs):
-            raise _cut_short(rows, present)
-    fields = _fields(header.point_format)
+        las_counts.check_record_counts(opened.file)
+        reader = laspy.open(opened.file, closefd=False, laz_backend=backend)
+        header = reader.header
+        header.point_count = las_counts.point_count(opened.file, header, has_threads=backend is None)
+
+    def fetch(start: int, stop: int, fields: set[str]) -> Any:
+        if fields <= {"x", "y", "z", "withheld"}:
+            reader.decompression_selection = laspy.DecompressionSelection.base().decompress_z().decompress_flags()
+        return _next_records(reader, stop - start)
+
+    extents = list(zip(header.mins, header.maxs, strict=True))
+    part = _part(header, header.point_count, extents, fetch, opened.request, opened.path)
+    return part._replace(note=f"{'LAZ' if header.are_points_compressed else 'LAS'} {header.version}, {part.note}")
+
+
+def _next_records(reader: Any, count: int) -> Any:
+    before = reader.points_read
+    with damage_reported("LAS or LAZ"):
+        records = reader.read_points(count)
+    if len(records) < count:
+        raise las_counts.miscounted(reader.header.point_count, f"{before + len(records):,}")
+    return records
+
+
+def part_of(item: Any, request: ReadRequest) -> TablePart:
+    """Return what `laspy.read` or `laspy.open` gave, or some point records, as a part."""
+    laspy, _ = load_laspy()
+    if isinstance(item, laspy.LasReader):
+        header, rows = item.header, max(item.header.point_count - item.points_read, 0)
+        extents = list(zip(header.mins, header.maxs, strict=True))
+        return _part(header, rows, extents, lambda start, stop, _: _next_records(item, stop - start), request)
+    given = item.points if isinstance(item, laspy.LasData) else item
+    if not isinstance(given, laspy.ScaleAwarePointRecord):
+        raise InputError("these LAS records are raw integers, with no scales or offsets; pass what laspy.read returns")
+    records = laspy.ScaleAwarePointRecord(given.array.reshape(-1), given.point_format, given.scales, given.offsets)
+    header = laspy.LasHeader(point_format=records.point_format) if given is item else item.header.copy()
+    header.scales, header.offsets = records.scales, records.offsets
+    extents = [(records[axis].min(), records[axis].max()) if len(records) else (0, 0) for axis in "xyz"]
+    part = _part(header, len(records), extents, lambda start, stop, _: records[start:stop], request)
+    if given is item:  # bare records don't say which clock they follow
+        part.header["las"]["by_column"].pop("gps_time", None)
+    return part
+
+
+def _part(
+    header: Any, rows: int, extents: Sequence[Sequence[float]], fetch: Fetch, request: ReadRequest, path: str = ""
+) -> TablePart:
+    facts, label = _facts(header, extents if rows else [(math.nan,)] * 3, request), f"{path}: " if path else ""
+    found = _declaration(facts, request)
+    if found.is_unreadable:
+        warnings.warn(f"{label}{found.remark}, so none is recorded; declare it with crs (--crs)", stacklevel=2)
+    x, y = ("lon", "lat") if found.in_degrees and not _wants_x_and_y(request) else ("x", "y")
+    fields = {x: "x", y: "y", "z": "z"} | {name: name for name in _standard_names(header.point_format)}
+    extras = {name: own for name, own in facts["by_column"].items() if "field" in own and name not in fields}
 
     def batches(coordinates: Sequence[str], others: Sequence[str]) -> Iterator[RawChunk]:
-        wanted = {name: fields[name] for name in (*coordinates, *others)}
-        step = rows_per_chunk(record_bytes + 8 * len(coordinates), request.chunk_bytes)
-        if header.are_points_compressed and not others and set(coordinates) <= {"x", "y", "z"}:
-            reader.decompression_selection = laspy.DecompressionSelection.base().decompress_z()
-        for start in range(0, max(rows, 1), step):
-            with damage_reported("LAS or LAZ"):
-                records = reader.read_points(step)
-                columns = {name: np.asarray(records[field]).T[item] for name, (field, item) in wanted.items()}
-            if len(records) < min(step, rows - start):
-                raise _cut_short(rows, start + len(records))
+        names, withheld = [*coordinates, *others], 0
+        for start, stop in spans(rows, header.point_format.size + 8 * len(coordinates), request.chunk_bytes):
+            records = fetch(start, stop, {fields.get(name, name) for name in names})
+            columns = {
+                name: _extra(records, extras[name]) if name in extras else _standard(records, fields[name])
+                for name in names
+            }
+            withheld += np.count_nonzero(columns["withheld"] if "withheld" in columns else records["withheld"])
             yield RawChunk(columns)
+        if withheld and request.notify:
+            way = 'the filter "not withheld" leaves them out' if "withheld" in names else "the flag isn't kept"
+            request.notify(f"{label}{withheld:,} of the points are flagged as withheld; {way}")
 
-    note = f"{'LAZ' if header.are_points_compressed else 'LAS'} {header.version}, {rows:,} points"
-    if _in_degrees(header):
-        return TablePart(list(fields), batches, rows, f"{note} in degrees", declared=Layout("earth", 2, ("y", "x")))
-    return TablePart(list(fields), batches, rows, note, declared=Layout("flat", 3, ("x", "y", "z")))
-
-
-def _has_own_threads() -> bool:
-    """Tell whether lazrs can decompress in parallel. Ask before importing laspy, which loads it.
-
-    It starts one pool of threads for good. A fork copies the pool without the threads, and work for it waits for ever.
-    Any code in the parent may have started it, so a forked process trusts only a lazrs that it loaded itself.
-    """
-    global _lazrs_loaded_in
-    if "lazrs" not in sys.modules:
-        _lazrs_loaded_in = os.getpid()
-    return _lazrs_loaded_in == os.getpid() or not is_forked()
-
-
-def _check_record_counts(file: IO[bytes], size: int) -> None:
-    """Refuse counts of metadata records that can't fit in the file: laspy would try them all, for hours."""
-    start = os.pread(file.fileno(), 247, 0)
-    if not start.startswith(b"LASF"):
-        raise ValueError("it doesn't start with LASF")
-    [records] = struct.unpack_from("<I", start, 100)
-    offset, extended = struct.unpack_from("<QI", start, 235) if start[25] >= 4 else (0, 0)
-    if records * _VLR_BYTES > size or (extended and offset + extended * _EVLR_BYTES > size):
-        raise ValueError("the header lists records beyond its end")
-
-
-def _cut_short(promised: int, present: int) -> InputError:
-    return InputError(
-        f"the header promises {promised:,} points, but the file has {present:,}; "
-        "it is cut short or unfinished, so get a fresh copy"
+    return TablePart(
+        [*fields, *extras],
+        batches,
+        rows,
+        f"{rows:,} points{' in degrees' if found.in_degrees else ''}{', ' if found.remark else ''}{found.remark}",
+        declared=Layout("earth", 2, (y, x)) if found.in_degrees else Layout("flat", 3, ("x", "y", "z")),
+        crs=found.system,
+        units={"z": found.height_unit} if found.height_unit else {},
+        header={"las": facts},
+        marks=MARKS,
+        relatives=_every_standard_name(),
     )
 
 
-def _fields(point_format: Any) -> dict[str, tuple[str, tuple[int, ...]]]:
-    """Map each column to its field, and to its position there if the field holds several numbers."""
-    fields: dict[str, tuple[str, tuple[int, ...]]] = {}
-    for dimension in point_format.dimensions:
-        name = dimension.name
-        if name in ("X", "Y", "Z"):  # the integers on disk; in lower case laspy scales them
-            fields[name.lower()] = name.lower(), ()
-        elif dimension.num_elements == 1:
-            fields.setdefault(name, (name, ()))
-        else:
-            fields.update({f"{name}_{item}": (name, (item,)) for item in range(dimension.num_elements)})
-    return fields
+def _declaration(facts: Facts, request: ReadRequest) -> Declaration:
+    if request.crs:
+        return Declaration(request.crs, request.crs.is_geographic, request.crs.height_unit)
+    fits = las_systems.fits_degrees(facts["extents"])
+    found = las_systems.declaration_in(facts["records"], fits)
+    if found.in_degrees is not None:
+        return found
+    is_for_earth = (request.like.space if request.like else request.space) == "earth"
+    has_fine_steps = las_systems.has_steps_of_degrees([scale for scale, _ in facts["grids"]])
+    return found._replace(in_degrees=fits and (is_for_earth or has_fine_steps))
 
 
-def _in_degrees(header: Any) -> bool:
-    """Tell whether x and y are longitude and latitude."""
-    extent = np.maximum(np.abs(header.mins), np.abs(header.maxs))
-    if extent[0] > 360 or extent[1] > 90:  # projected files are often labelled with their datum alone
-        return False
-    records = [*header.vlrs, *(header.evlrs or [])]
-    for record in records:
-        if type(record).__name__ == "WktCoordinateSystemVlr" and record.string.strip():
-            kind = re.search(r"\b(PROJCS|PROJCRS|GEOGCS|GEOGCRS|GEODCRS|GEOCCS|LOCAL_CS|ENGCRS)\b", record.string)
-            if kind:
-                return kind[1] in ("GEOGCS", "GEOGCRS", "GEODCRS")
-    keys = {key.id: key.value_offset for record in records for key in getattr(record, "geo_keys", [])}
-    if _MODEL_TYPE_KEY in keys:
-        return bool(keys[_MODEL_TYPE_KEY] == _GEOGRAPHIC_MODEL)
-    if _GEOGRAPHIC_KEY in keys or _PROJECTED_KEY in keys:
-        return _PROJECTED_KEY not in keys
-    # No reference system. Only degrees need steps so much finer across than up.
-    across, up = max(header.scales[:2]), header.scales[2]
-    return bool(across <= 1.01e-6 and up >= 99 * across)
+def _wants_x_and_y(request: ReadRequest) -> bool:
+    """Tell whether degrees keep LAS's names. As lon and lat, they are still known for degrees in any export."""
+    coords = request.coords
+    text = (
+        coords
+        if isinstance(coords, str)
+        else ",".join(coords.values() if isinstance(coords, Mapping) else coords or ())
+    )
+    is_flat = (request.like.space if request.like else request.space) == "flat"
+    return "x" in re.split(r"[\s,:=]", text.lower()) or (is_flat and not coords)
+
+
+def _standard_names(point_format: Any) -> list[str]:
+    """X, Y and Z are the integers on disk. In lower case laspy scales them."""
+    return [name for name in point_format.standard_dimension_names if name not in ("X", "Y", "Z")]
+
+
+@functools.cache
+def _every_standard_name() -> list[str]:
+    laspy, _ = load_laspy()
+    return list(dict.fromkeys(name for number in (5, 10) for name in _standard_names(laspy.PointFormat(number))))
+
+
+def _standard(records: Any, field: str) -> np.ndarray:
+    values = np.asarray(records[field])
+    return values.astype(bool) if field in _FLAGS else values
+
+
+def _extra(records: Any, definition: Facts) -> np.ndarray:
+    raw = records.array[definition["field"]]
+    raw = raw[:, definition["item"]] if raw.ndim > 1 else raw
+    values = raw if definition["grid"] is None else raw * np.float64(definition["grid"][0]) + definition["grid"][1]
+    if definition["no_data"] is None:
+        return values
+    no_data = raw.dtype.type(definition["no_data"])
+    return np.ma.MaskedArray(values, np.isnan(raw) if np.isnan(no_data) else raw == no_data)
+
+
+def _facts(header: Any, extents: Sequence[Sequence[float]], request: ReadRequest) -> Facts:
+    """Return what `las_facts` describes."""
+    grids = [[float(scale), float(offset)] for scale, offset in zip(header.scales, header.offsets, strict=True)]
+    if not all(scale and math.isfinite(scale + offset) for scale, offset in grids):
+        raise InputError(f"the header's scales and offsets, {grids}, give no coordinates; get a fresh copy")
+    identity = {
+        "file_source_id": header.file_source_id,
+        "uuid": str(header.uuid),
+        "system_identifier": header.system_identifier if isinstance(header.system_identifier, str) else "OTHER",
+    }
+    return {
+        "version": str(header.version),
+        "point_format": header.point_format.id,
+        "global_encoding": header.global_encoding.value & _SYNTHETIC_RETURNS,
+        "grids": grids,
+        "extents": [sorted(map(float, extent)) if math.isfinite(sum(extent)) else None for extent in extents],
+        "records": [] if request.crs else [list(record) for record in las_systems.records_of(header)],
+        "identity": identity,
+        "by_column": {**_definitions(header), "gps_time": {"clock": _clock(header)}},
+    }
+
+
+def _clock(header: Any) -> Facts:
+    bits = header.global_encoding.value & (65 if header.version.minor >= 5 else 1)  # the type, and "has an offset"
+    offset = header.gps_time_offset if bits & 64 else 0
+    name = f"GPS time less {offset}e6 s" if bits & 64 else "adjusted standard GPS time" if bits else "GPS week time"
+    return {"name": name, "bits": bits, "offset": offset}
+
+
+def _definitions(header: Any) -> dict[str, Facts]:
+    """Return how each column of extra bytes is stored. A field that holds several numbers is as many columns."""
+    # laspy leaves no_data out of the dimensions that it reads.
+    described = [one for record in header.vlrs.get("ExtraBytesVlr") for one in record.extra_bytes_structs]
+    fills = {one.format_name(): one.no_data for one in described if one.data_type}
+    definitions: dict[str, Facts] = {}
+    for dimension in header.point_format.extra_dimensions:
+        name, count, no_data = dimension.name, dimension.num_elements, fills.get(dimension.name)
+        for item in range(count):
+            scale = 1.0 if dimension.scales is None else float(dimension.scales[item])
+            offset = 0.0 if dimension.offsets is None else float(dimension.offsets[item])
+            definitions[name if count == 1 else f"{name}_{item}"] = {
+                "field": name,
+                "item": item,
+                "count": count,
+                "type": dimension.dtype.base.name,
+                "grid": [scale, offset] if dimension.is_scaled else None,
+                "no_data": None if no_data is None else repr(no_data[item].item()),  # as text, since JSON has no NaN
+                "description": dimension.description,
+            }
+    return definitions
