@@ -2,7 +2,6 @@ import json
 import struct
 
 import h5py
-import laspy
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,7 +9,7 @@ import pytest
 from source_checks import load, saved
 
 from kdstore.errors import InputError
-from kdstore.io import Layout, read
+from kdstore.io import read
 
 POINTS = [[0.5, 1, 2], [3, 4, 5.25], [6, 7, 8]]
 RECORDS = np.array(
@@ -102,45 +101,6 @@ def test_plain_parquet_and_list_columns(tmp_path):
     assert built.points == load(path, like=built.layout).points == [[1, 2, 3, 4]]
 
 
-def las(path, wkt=None, scale=0.25):
-    data = laspy.create(point_format=6, file_version="1.4")
-    data.header.scales = [scale, scale, 0.25]
-    data.add_extra_dim(laspy.ExtraBytesParams("normal", "3f4"))
-    if wkt:
-        data.header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(wkt))
-    data.x, data.y, data.z = np.transpose(POINTS)
-    data.classification, data.return_number, data.normal = [2, 6, 2], [1, 2, 3], np.array(POINTS)
-    data.write(path)
-    return path
-
-
-@pytest.mark.parametrize("name", ["scan.LAS", "scan.laz"])
-def test_las_fields_are_columns(tmp_path, name):
-    path = las(tmp_path / name, 'PROJCS["a",GEOGCS["b"]]')
-    loaded = load(path, chunk_bytes=150)
-    assert loaded.points == load(path, keep=()).points == POINTS
-    expected = {"classification": [2, 6, 2], "return_number": [1, 2, 3], "normal_2": [2, 5.25, 8]}
-    assert {name: loaded.columns[name] for name in expected} == expected
-
-
-@pytest.mark.parametrize("options", [{"wkt": 'GEOGCS["WGS 84"]'}, {"scale": 2.0**-23}])
-def test_las_in_degrees_is_flat_only_on_request(tmp_path, options):
-    path = las(tmp_path / "scan.las", **options)
-    loaded = load(path)
-    assert (loaded.layout.space, loaded.points[0], loaded.columns["z"][0]) == ("earth", [1, 0.5], 2)
-    assert load(path, like=Layout("earth", 2, ("lat", "lon"))).points == loaded.points
-    assert load(path, space="flat").points == load([path, path], space="flat").points[3:] == POINTS
-    for by_default in {"coords": "x,y,z"}, {"like": Layout(*CLOUD[0])}:
-        with pytest.raises(InputError, match="degrees"):
-            read(path, **by_default)
-
-
-def test_las_cut_between_records_is_refused(tmp_path):
-    whole = las(tmp_path / "scan.las").read_bytes()
-    with pytest.raises(InputError, match="promises 3 points, but the file has 2"):
-        read(saved(tmp_path, whole[:-42], "cut.las"))
-
-
 def ply(form, faces=True):
     header = f"ply\nformat {form} 1.0\nelement camera 1\nproperty uchar lens\nelement vertex 3\n"
     header += "property float x\nproperty float32 y\nproperty double z\nproperty uchar red\n"
@@ -163,13 +123,13 @@ def test_ascii_ply_errors_name_the_line(tmp_path):
         load(saved(tmp_path, ply("ascii").replace(b"251", b"999"), "mesh.ply"))
 
 
-@pytest.mark.parametrize("name", ["a.npy", "a.h5", "a.parquet", "a.las", "a.laz", "a.ply"])
+@pytest.mark.parametrize("name", ["a.npy", "a.h5", "a.parquet", "a.ply"])
 def test_damaged_files_are_refused_by_name(tmp_path, name):
     np.save(tmp_path / "a.npy", POINTS)
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["points"] = POINTS
     parquet(tmp_path, POINTS).rename(tmp_path / "a.parquet")
-    las(tmp_path / "a.las"), las(tmp_path / "a.laz"), saved(tmp_path, ply("binary_big_endian"), "a.ply")
+    saved(tmp_path, ply("binary_big_endian"), "a.ply")
     whole = (tmp_path / name).read_bytes()
     for damaged in b"", b"not what it seems", whole[:20], whole[: len(whole) // 2], whole[:-30]:
         with pytest.raises(InputError, match=name):

@@ -90,7 +90,7 @@ def _part(
                 name: _extra(records, extras[name]) if name in extras else _standard(records, fields[name])
                 for name in names
             }
-            withheld += np.count_nonzero(columns["withheld"] if "withheld" in columns else records["withheld"])
+            withheld += int(np.count_nonzero(columns["withheld"] if "withheld" in columns else records["withheld"]))
             yield RawChunk(columns)
         if withheld and request.notify:
             way = 'the filter "not withheld" leaves them out' if "withheld" in names else "the flag isn't kept"

@@ -100,7 +100,7 @@ def check_types(schema: pa.Schema, names: Sequence[str]) -> None:
 
 
 def coordinate_field(column: str, axis: str, grid: Sequence[float], may_round: bool) -> Field:
-    way_out = "leave such points out with where (--where), or write .parquet"
+    way_out = "leave such points out with where (--where), or write .parquet, an index of which gets a new LAS grid"
     return Field(column, axis.upper(), np.dtype("i4"), f"LAS's {axis}", way_out, grid=grid, may_round=may_round)
 
 

@@ -41,8 +41,17 @@ def records_of(header: Any) -> list[Record]:
         (record.user_id, record.record_id, base64.b64encode(data).decode())
         for record in [*header.vlrs, *(header.evlrs or [])]
         if record.user_id == PROJECTION or (record.user_id, record.record_id) == (_LIBLAS, WKT)
-        if len(data := record.record_data_bytes()) < 1 << 16
+        if len(data := _data_of(record)) < 1 << 16
     ]
+
+
+def _data_of(record: Any) -> bytes:
+    """laspy counts the padding after GeoTIFF keys as keys, for which other readers would reject them all."""
+    data = bytes(record.record_data_bytes())
+    if record.record_id != _KEYS:
+        return data
+    keys = [data[start : start + 8] for start in range(8, len(data) - 7, 8) if any(data[start : start + 2])]
+    return data[:6] + struct.pack("<H", len(keys)) + b"".join(keys)
 
 
 def declaration_in(records: Sequence[Sequence[Any]], may_be_degrees: bool) -> Declaration:
@@ -64,7 +73,7 @@ def _declaration(records: tuple[Record, ...], may_be_degrees: bool) -> Declarati
     crs = _from_wkt(wkt) or _from_codes(keys, is_angular) or _from_wkt(spare_wkt) or _user_defined(keys, is_angular)
     vertical, remark = _vertical(keys), ""
     if crs is not None and crs.is_geographic and not may_be_degrees:
-        crs, remark = None, f"labelled {show(crs.name)} but not in degrees, so its system is unknown"
+        remark, crs = f"labelled {show(crs.name)} but not in degrees, so its system is unknown", None
     elif crs is None and _GEODETIC in keys and not is_angular:
         remark = "labelled with its datum alone, so its system is unknown"
     if crs is None:

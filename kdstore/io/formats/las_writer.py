@@ -54,8 +54,9 @@ def write(tables: Iterable[pa.Table], output: OutputFile) -> None:
         grids = grids if len(axes) == 3 else [*grids[:2], [grids[2][0], 0.0]]
         header = new_header(facts, about, grids, fields)
         writer = laspy.LasWriter(output.file, header, compress, backend, closefd=False)
-        for table in tables:
-            writer.write_points(_records(laspy, table, header.point_format, fields))
+        batches = (_records(laspy, table, header.point_format, fields) for table in tables)
+        for records in _of_one_channel(batches) if compress and header.point_format.id >= 9 else batches:
+            writer.write_points(records)
         declare_no_data(writer.header, fields)
         writer.close()
     if rounded := [field for field in fields if field.has_rounded]:
@@ -120,6 +121,16 @@ def _surveyed(
     spool.seek(0)
     again = (pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(spool))
     return [grid for survey in surveys for grid in survey.grids()], again
+
+
+def _of_one_channel(batches: Iterable[Any]) -> Iterator[Any]:
+    """In point formats 9 and 10, lazrs doesn't give back the wave packets that it took once the channel changes."""
+    channels: set[int] = set()
+    for records in batches:
+        channels.update(np.unique(records["scanner_channel"]).tolist())
+        if len(channels) > 1:
+            raise InputError("compressing would damage the wave packets of several scanner channels; write .las")
+        yield records
 
 
 def _records(laspy: Any, table: pa.Table, point_format: Any, fields: Sequence[Field]) -> Any:
