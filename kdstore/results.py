@@ -18,12 +18,14 @@ from kdstore.system.limits import require_room, usable_cores
 from kdstore.view import Held, View
 
 if TYPE_CHECKING:
+    import geopandas
     import pandas as pd
     import pyarrow as pa
     from scipy.sparse import csr_array
 
 LEADING_BYTES = 24  # a table's query, id and distance
 STRING_OVERHEAD = 64  # bytes of a Python string beside its text
+GEOMETRY_BYTES = 240  # a shapely point, with its coordinates on their way there
 MERGED_HIT_BYTES = 48  # joined, ordered, and in that order
 SPARSE_ENTRY_BYTES = 32  # as coordinates, and again once compressed
 _SMALLER = "fewer columns, the result's pieces(), or the query's iter_ form"
@@ -192,6 +194,19 @@ class Records:
         """Return `to_arrow` as a DataFrame. Integers and bools with missing values get pandas's nullable types."""
         with self._reading(self._names(columns), copies=2, objects=True):
             return _frame(self.to_arrow(columns))
+
+    def to_geopandas(self, columns: Sequence[str] | None = None) -> "geopandas.GeoDataFrame":
+        """Return `to_pandas` with point geometry, in the index's system. A missing neighbour has no geometry."""
+        from kdstore.io.formats.geo_metadata import geometry_axes, map_system
+
+        library, about = import_extra("geopandas", "geo"), self._snapshot.about
+        axes, system = geometry_axes(about), map_system(about.layout.space, about.meaning.crs)
+        with _room_for(GEOMETRY_BYTES * self.ids.size, f"{self.ids.size:,} geometries"):
+            frame, located = self.to_pandas(columns), self.to_pandas(axes).iloc[:, -len(axes) :].to_numpy(float)
+            points = library.points_from_xy(*located.T, crs=system.to_pyproj() if system else None)
+            points[np.isnan(located[:, 0])] = None
+            name = unclashed("geometry", frame.columns, "point_")
+            return library.GeoDataFrame(frame.assign(**{name: points}), geometry=name)
 
 
 class Neighbors(Records):

@@ -8,8 +8,9 @@ import io
 import os
 import re
 import sys
+import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from kdstore.errors import InputError, KDStoreError, from_os_error
@@ -25,23 +26,29 @@ class FileFormat(NamedTuple):
 
 
 _HDF5 = FileFormat("HDF5", (".h5", ".hdf5", ".hdf", ".he5"), (b"\x89HDF",), "hdf5")
+_SHAPEFILE = FileFormat("shapefile", (".shp",), (), "gis")
 _FORMATS = (
     _HDF5,
     FileFormat("NumPy", (".npy",), (b"\x93NUMPY",), "npy"),
     FileFormat("LAS", (".las", ".laz"), (b"LASF",), "las"),
     FileFormat("PLY", (".ply",), (b"ply\n", b"ply\r"), "ply"),
     FileFormat("Parquet", (".parquet", ".geoparquet", ".pq"), (b"PAR1\x15",), "parquet"),
+    FileFormat("Feather", (".feather", ".arrow", ".arrows", ".ipc"), (b"ARROW1\0\0",), "feather"),
+    FileFormat("GeoPackage", (".gpkg",), (), "gis"),
+    _SHAPEFILE,
+    FileFormat("GeoJSON", (".geojson",), (), "gis"),
+    FileFormat("FlatGeobuf", (".fgb",), (b"fgb\x03fgb",), "gis"),
 )
 _SIGNATURE_BYTES = 8
 _TEXT_EXTENSIONS = (".csv", ".tsv", ".txt", ".xyz", ".pts")
 # Other binary files are known by their zero bytes. These are named, since some are text or zip files inside.
-_UNSUPPORTED = re.compile(r"\.((nd|geo)?json|jsonl|npz|xlsx?|ods|shp|gpkg|km[lz]|gpx|pkl|e57|pcd|nc)")
+_UNSUPPORTED = re.compile(r"\.((nd)?json|jsonl|npz|xlsx?|ods|km[lz]|gpx|pkl|e57|pcd|nc)")
 
 
 def split_dataset(path: str) -> tuple[str, str | None]:
-    """Split "file.h5:/dataset" into the file and the dataset."""
+    """Split "file.h5:/dataset" into the file and the dataset, or "file.gpkg:layer" likewise."""
     if not os.path.exists(path):
-        match = re.fullmatch(r"(.+\.(?:h5|hdf5?|he5)):(.+)|(.+):(/.+)", path, re.IGNORECASE)
+        match = re.fullmatch(r"(.+\.(?:h5|hdf5?|he5|gpkg|zip)):(.+)|(.+):(/.+)", path, re.IGNORECASE)
         if match and "://" not in path:
             return os.path.expanduser(match[1] or match[3]), match[2] or match[4]
         return os.path.expanduser(path), None
@@ -95,12 +102,20 @@ def _open(path: str, request: ReadRequest, stack: ExitStack) -> Part:
     if path == "-" and sys.stdin is None:
         raise InputError("it is closed")
     path, dataset = split_dataset(path) if path != "-" else (path, None)
+    if path != "-" and os.path.isdir(path):
+        from kdstore.io.formats.parquet_folder import read_folder
+
+        return read_folder(path, request)
     file: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))  # noqa: SIM115
     if not hasattr(file, "peek"):
         file = io.BufferedReader(file)
     start = file.peek(_SIGNATURE_BYTES)
-    found = next((some for some in _FORMATS if start.startswith(some.signatures)), _HDF5 if dataset else None)
+    found = next((some for some in _FORMATS if start.startswith(some.signatures)), None)
     is_plain = path != "-" and os.path.isfile(path)
+    if is_plain and start.startswith(b"PK") and _holds_shapefile(path):
+        found = _SHAPEFILE
+    if dataset and not found:
+        found = _by_extension(path) or _HDF5
     if not found:
         _check_supported(path)
         if contents := compressed.decompressed(file, start, stack):
@@ -118,6 +133,12 @@ def _open(path: str, request: ReadRequest, stack: ExitStack) -> Part:
     return importlib.import_module(f"kdstore.io.formats.{found.reader}").read(
         OpenFile(path, file, dataset, request, stack)
     )
+
+
+def _holds_shapefile(path: str) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(name.lower().endswith(".shp") for name in archive.namelist())
+    return False
 
 
 def _check_supported(path: str) -> None:

@@ -14,11 +14,13 @@ from kdstore.common.units import split_unit
 from kdstore.errors import InputError
 from kdstore.io.arrays import as_array
 from kdstore.io.model import ArrayPart, Part, ReadRequest
-from kdstore.io.tables import is_table, table_part
+from kdstore.io.tables import is_arrow, is_table, table_part
 
 # The objects of other libraries that say more than a table or an array does: by package, the classes (subclasses
 # included) and the module of `formats/` whose `part_of(item, request)` reads them. It is imported only then.
-_ADAPTERS: dict[str, tuple[tuple[str, ...], str]] = {}
+_ADAPTERS: dict[str, tuple[tuple[str, ...], str]] = {
+    "geopandas": (("GeoDataFrame", "GeoSeries"), "geoframe"),
+}
 
 
 def _adapter_for(item: Any) -> Callable[[Any, ReadRequest], Part] | None:
@@ -98,6 +100,10 @@ def open_part(item: Any, request: ReadRequest, is_chunk: bool) -> AbstractContex
         return open_file(os.fspath(item), request)
     if adapter := _adapter_for(item):
         return nullcontext(adapter(item, request))
+    if is_table(item) and is_arrow(item):
+        from kdstore.io.formats.arrow import part_of
+
+        return nullcontext(part_of(item, request))
     if is_table(item):
         return nullcontext(table_part(item, request.chunk_bytes))
     if is_pandas(item, "Series") and not are_positions(item.index) and are_positions(item.index.sort_values()):

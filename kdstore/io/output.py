@@ -34,6 +34,8 @@ _TEXT = OutputFormat((".csv", ".tsv", ".jsonl", ".ndjson"), None)
 _FORMATS = (
     _TEXT,
     OutputFormat((".parquet",), "parquet"),
+    OutputFormat((".geoparquet",), "parquet", needs_points=True),
+    OutputFormat((".gpkg",), "geopackage", needs_points=True),
     OutputFormat((".npz",), "npz"),
 )
 

@@ -1,6 +1,5 @@
-"""Tables in memory as parts: dicts, structured arrays, pandas and Arrow. Only Arrow's need pyarrow."""
+"""Tables in memory: telling them, taking their columns, and dicts, structured arrays and pandas as parts."""
 
-import sys
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,9 +13,10 @@ from kdstore.errors import InputError
 from kdstore.io.model import MAX_COLUMNS, Cells, RawChunk, TablePart, spans
 
 
-def _is_arrow_table(value: object) -> bool:
-    arrow = sys.modules.get("pyarrow")
-    return arrow is not None and isinstance(value, arrow.Table | arrow.RecordBatch)
+def is_arrow(value: object) -> bool:
+    """Tell whether `value` is best read as an Arrow stream, as the tables of pyarrow, polars and DuckDB are."""
+    is_other = isinstance(value, Mapping) or is_pandas(value, "DataFrame", "Series")
+    return hasattr(type(value), "__arrow_c_stream__") and not is_other
 
 
 def _is_structured(value: object) -> bool:
@@ -31,7 +31,7 @@ def is_table(value: Any) -> bool:
     return (
         isinstance(value, Mapping)
         or _is_structured(value)
-        or (hasattr(value, "__arrow_c_stream__") and not hasattr(value, "chunks"))
+        or (is_arrow(value) and not hasattr(type(value), "chunks"))
         or is_pandas(value, "DataFrame")
     )
 
@@ -45,11 +45,9 @@ def check_names(names: Sequence[str]) -> None:
 
 
 def table_part(table: Any, chunk_bytes: int) -> TablePart:
-    """Return anything that `is_table` as a part."""
+    """Return anything that `is_table`, and not `is_arrow`, as a part."""
     if _is_structured(table):
         return structured_part(table, chunk_bytes)
-    if not (isinstance(table, Mapping) or hasattr(table, "iloc") or _is_arrow_table(table)):
-        return _arrow_stream_part(table, chunk_bytes)
     columns, units = without_units(columns_by_name(table))
     single = bool(columns) and all(map(is_scalar, columns.values()))
     if single:
@@ -68,23 +66,43 @@ def table_part(table: Any, chunk_bytes: int) -> TablePart:
 
 
 def row_labels(points: Any, coordinates: Collection[str]) -> "Labels | None":
-    """Return the labels of a DataFrame, or of the first coordinate in a dict whose coordinates are all Series."""
+    """Return the labels of a DataFrame or GeoSeries, or of the first coordinate in a dict of Series."""
     if not isinstance(points, Mapping):
-        return points.index if is_pandas(points, "DataFrame") else None
+        is_geometry = is_pandas(points, "Series") and points.dtype.name == "geometry"
+        return points.index if is_geometry or is_pandas(points, "DataFrame") else None
     labels = [labels_of(points[name]) for name in points if str(name) in coordinates]
     return labels[0] if labels and all(own is not None for own in labels) else None
 
 
 def columns_by_name(table: Any) -> dict[str, Any]:
     """Return what a table in memory has under each name: a column or a scalar."""
-    if _is_arrow_table(table):
-        pairs = list(zip(table.schema.names, table.columns, strict=True))
+    if is_arrow(table):
+        pairs = _arrow_columns(table)
     elif _is_structured(table):
         pairs = [(name, table[name]) for name in table.dtype.names]
     else:
         pairs = [(str(name), column) for name, column in table.items()]
     check_names([name for name, _ in pairs])
-    return dict(pairs)
+    return {name: _as_arrow(column) if is_arrow(column) else column for name, column in pairs}
+
+
+def _as_arrow(stream: Any) -> Any:
+    """Return a column as pyarrow's. By way of numpy, integers beside a null would be rounded."""
+    import pyarrow as pa
+
+    return stream if isinstance(stream, pa.ChunkedArray) else pa.chunked_array(stream)
+
+
+def _arrow_columns(stream: Any) -> list[tuple[str, Any]]:
+    """Return the columns of a table, or a polars Series under its own name."""
+    import pyarrow as pa
+
+    rows = _as_arrow(stream)
+    if pa.types.is_struct(rows.type):
+        return list(zip((field.name for field in rows.type), rows.flatten(), strict=True))
+    if not getattr(stream, "name", None):
+        raise InputError('a column needs a name; pass it as in {"label": y}')
+    return [(stream.name, rows)]
 
 
 def without_units(columns: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -164,26 +182,6 @@ def columns_part(array: Any, chunk_bytes: int, note: str = "") -> TablePart:
             yield RawChunk({name: piece[:, positions[name]] for name in (*coordinates, *others)})
 
     return TablePart(list(positions), batches, rows, note, headerless=True)
-
-
-def _arrow_stream_part(stream: Any, chunk_bytes: int) -> TablePart:
-    import pyarrow as pa
-
-    from kdstore.io.sizes import bounded_spans
-
-    reader = pa.RecordBatchReader.from_stream(stream)
-    check_names(reader.schema.names)
-
-    def batches(coordinates: Sequence[str], others: Sequence[str]) -> Iterator[RawChunk]:
-        wanted = [*coordinates, *others]
-        yield RawChunk({name: pa.nulls(0, reader.schema.field(name).type) for name in wanted})
-        for batch in reader:
-            columns = {name: batch[name] for name in wanted}
-            for start, stop in bounded_spans(columns.values(), len(batch), 0, chunk_bytes):
-                # Copied, since whoever makes the batches may use their memory again.
-                yield RawChunk({name: pa.concat_arrays([column[start:stop]]) for name, column in columns.items()})
-
-    return TablePart(reader.schema.names, batches)
 
 
 def rows_of_each(columns: dict[str, Any], start: int, stop: int) -> dict[str, Any]:

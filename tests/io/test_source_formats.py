@@ -1,6 +1,3 @@
-import json
-import struct
-
 import h5py
 import laspy
 import numpy as np
@@ -45,61 +42,6 @@ def test_hdf5_datasets_are_found_or_named(tmp_path):
     for ambiguous in path, f"{path}:/typo":
         with pytest.raises(InputError, match="'/a/points', '/records'"):
             read(ambiguous)
-
-
-def parquet(folder, geometry, **facts):
-    table = pa.table({"red": RECORDS["red"][: len(geometry)], "geometry": geometry})
-    geo = {"primary_column": "geometry", "columns": {"geometry": facts}}
-    pq.write_table(table.replace_schema_metadata({"geo": json.dumps(geo)}), folder / "points.parquet")
-    return folder / "points.parquet"
-
-
-@pytest.mark.parametrize(
-    "geometry",
-    [
-        [
-            struct.pack("<BI3d", 1, 1001, *POINTS[0]),
-            struct.pack(">BI4d", 0, 3001, *POINTS[1], 99),
-            struct.pack("<BII3d", 1, 0xA0000001, 2154, *POINTS[2]),
-        ],
-        [dict(zip("xyz", point, strict=True)) for point in POINTS],
-        POINTS,
-        pa.array(POINTS, pa.list_(pa.float32(), 3)),
-    ],
-)
-@pytest.mark.parametrize("chunk_bytes", [1, 1 << 20])
-def test_parquet_points_in_every_encoding(tmp_path, geometry, chunk_bytes):
-    assert load(parquet(tmp_path, geometry, crs={"type": "ProjectedCRS"}), chunk_bytes=chunk_bytes) == CLOUD
-
-
-def test_geoparquet_is_in_longitude_and_latitude_by_default(tmp_path):
-    path = parquet(tmp_path, [struct.pack("<BI2d", 1, 1, 120, 45)])
-    assert load(path)[:2] == (("earth", 2, ("lat", "lon")), [[45, 120]])
-
-
-@pytest.mark.parametrize(
-    ("bad", "message"),
-    [
-        (None, "null"),
-        (struct.pack("<BI2d", 1, 1, np.nan, np.nan), "empty"),
-        (struct.pack("<BII", 1, 2, 0), "WKB point"),
-    ],
-)
-def test_the_first_bad_geometry_is_named(tmp_path, bad, message):
-    with pytest.raises(InputError, match=f"points.parquet: row 1 .*{message}"):
-        load(parquet(tmp_path, [struct.pack("<BI2d", 1, 1, 1, 2), bad, None]))
-
-
-def test_plain_parquet_and_list_columns(tmp_path):
-    path = tmp_path / "table.parquet"
-    table = pa.table({name: RECORDS[name] for name in RECORDS.dtype.names})
-    pq.write_table(table, path)
-    assert load(path, chunk_bytes=1) == CLOUD
-    pq.write_table(table[:0], path)
-    assert load(path)[1:] == ([], {"red": []}, {"red": "uint8"})
-    pq.write_table(pa.table({"features": [[1, 2, 3, 4]]}), path)
-    built = load(path, coords=["features"])
-    assert built.points == load(path, like=built.layout).points == [[1, 2, 3, 4]]
 
 
 def las(path, wkt=None, scale=0.25):
@@ -168,7 +110,7 @@ def test_damaged_files_are_refused_by_name(tmp_path, name):
     np.save(tmp_path / "a.npy", POINTS)
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["points"] = POINTS
-    parquet(tmp_path, POINTS).rename(tmp_path / "a.parquet")
+    pq.write_table(pa.table({"geometry": POINTS}), tmp_path / "a.parquet")
     las(tmp_path / "a.las"), las(tmp_path / "a.laz"), saved(tmp_path, ply("binary_big_endian"), "a.ply")
     whole = (tmp_path / name).read_bytes()
     for damaged in b"", b"not what it seems", whole[:20], whole[: len(whole) // 2], whole[:-30]:

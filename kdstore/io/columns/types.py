@@ -2,17 +2,20 @@
 
 import json
 import re
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from kdstore.common.arrow import is_text, numpy_dtype, whole
+from kdstore.common.arrow import from_numpy, is_text, null_mask, numpy_dtype, text_lengths, whole
 from kdstore.common.messages import show
 from kdstore.errors import InputError
 from kdstore.io.model import Cells
 
 TEXT = pa.large_string()
+_FLOAT_DIGITS = 15  # that always survive float64
+_UUID_DASHES = [8, 12, 16, 20]
 _NUMBERS = ["bool", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))]
 _NAMED = {
     **{name: pa.type_for_alias(name) for name in _NUMBERS},
@@ -70,7 +73,14 @@ def stored_type(kind: pa.DataType) -> pa.DataType | None:
 def normalise(name: str, column: pa.Array | pa.ChunkedArray) -> pa.Array | Cells:
     """Return a typed column in a stored type. Decimals become cells, to be typed by their values."""
     if pa.types.is_decimal(column.type):
-        return Cells(whole(column.cast(TEXT)), ".")
+        strings = whole(column.cast(TEXT))
+        may_round = column.type.scale > 0 and column.type.precision > _FLOAT_DIGITS
+        return Cells(strings, ".", quoted=may_round and not _survive_float64(strings))
+    extension = getattr(column.type, "extension_name", None)
+    if extension == "arrow.uuid":
+        return _uuid_text(whole(column).storage)
+    if extension == "arrow.json" or pa.types.is_time(column.type):
+        return (whole(column).storage if extension else whole(column)).cast(TEXT)
     kind = stored_type(column.type)
     if kind is None:
         raise unsupported(name, f"has the type {show(str(column.type))}")
@@ -80,6 +90,22 @@ def normalise(name: str, column: pa.Array | pa.ChunkedArray) -> pa.Array | Cells
         return whole(column if column.type == kind else column.cast(kind))
     except pa.ArrowInvalid:
         raise unsupported(name, "holds bytes that aren't UTF-8 text") from None
+
+
+def _survive_float64(decimals: pa.Array) -> bool:
+    """Tell whether each decimal is the shortest spelling of some float, so that no two become one."""
+    import pyarrow.compute as pc
+
+    long = decimals.filter(from_numpy(text_lengths(pc.ascii_trim(decimals, "-0.")) > _FLOAT_DIGITS))
+    return all(Decimal(repr(float(text))) == Decimal(text) for text in map(pa.LargeStringScalar.as_py, long))
+
+
+def _uuid_text(uuids: pa.Array) -> pa.Array:
+    data = memoryview(uuids.buffers()[1] or b"")[16 * uuids.offset : 16 * (uuids.offset + len(uuids))]
+    digits = np.frombuffer(data.hex().encode(), np.uint8).reshape(-1, 32)
+    text = np.ascontiguousarray(np.insert(digits, _UUID_DASHES, ord("-"), axis=1))
+    buffers = [np.packbits(~null_mask(uuids), bitorder="little"), np.arange(len(uuids) + 1) * 36, text.reshape(-1)]
+    return pa.Array.from_buffers(TEXT, len(uuids), list(map(pa.py_buffer, buffers)))
 
 
 def unsupported(name: str, problem: str) -> InputError:

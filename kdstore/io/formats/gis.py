@@ -1,0 +1,134 @@
+"""GeoPackage, shapefile, FlatGeobuf and GeoJSON, through pyogrio.
+
+GDAL picks a driver by a file's contents, and some of its drivers fetch what a file names. So it is given only a
+local file that starts as one of these formats does, or else is told which driver to use.
+"""
+
+import json
+import mmap
+import os
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import pyarrow as pa
+
+from kdstore.common.messages import listing, show
+from kdstore.errors import InputError, import_extra
+from kdstore.io.formats.arrow import arrow_part, streamed
+from kdstore.io.formats.damage import damage_reported
+from kdstore.io.formats.geo_metadata import OWN_KEY, geometry_field
+from kdstore.io.model import OpenFile, TablePart, rows_per_chunk
+from kdstore.io.systems import system_of
+
+_STARTS = {
+    "GeoPackage": re.compile(rb"SQLite format 3\0.{52}GP(KG|1[01])", re.DOTALL),
+    "shapefile": re.compile(rb"\0\0\x27\x0a"),
+    "FlatGeobuf": re.compile(rb"fgb\x03fgb.{4}\0", re.DOTALL),
+}
+_START_BYTES = 72
+_ROW_BYTES = 512  # a guess, as GDAL counts its batches in rows
+_CRS_MEMBER = re.compile(  # in any of the spellings that GDAL's parser takes
+    rb"""["'](?:c|\\u00[46]3)(?:r|\\u00[57]2)(?:s|\\u00[57]3)(?:\\u0000[^"']*)?["']\s*(?::\s*(?=[{/])|(?=/))""", re.I
+)
+_CRS_BYTES = 1 << 14
+_UNDEFINED = re.compile(r'\w+\["Undefined (geographic |Cartesian )?SRS"', re.IGNORECASE)  # GeoPackage's "none"
+
+
+def read(opened: OpenFile) -> TablePart:
+    pyogrio, request = import_extra("pyogrio", "geo"), opened.request
+    kind, source = _source(opened, pyogrio)
+    options: dict[str, Any] = {"batch_size": rows_per_chunk(_ROW_BYTES, request.chunk_bytes), "use_pyarrow": True}
+    metadata = {}
+    with damage_reported(kind), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Measured")  # of the layer's type: the stream keeps M
+        if kind == "GeoPackage":
+            layers = dict(pyogrio.list_layers(source).tolist())
+            layer = _chosen([name for name in layers if layers[name]] or list(layers), list(layers), opened)
+            info = pyogrio.read_info(source, layer=layer)
+            metadata = {key: text for key, text in (info["layer_metadata"] or {}).items() if key == OWN_KEY}
+            # A key with a name of its own is one of the user's columns.
+            options |= {"layer": layer, "return_fids": not re.fullmatch(r"(?i)(\w+_)?fid|", info["fid_column"])}
+        elif kind == "shapefile":
+            options["encoding"] = request.text.encoding
+        facts, reader = opened.stack.enter_context(pyogrio.open_arrow(source, **options))
+        fields = list(reader.schema)
+    if facts["geometry_type"]:
+        crs = None if _UNDEFINED.match(facts["crs"] or "") else facts["crs"]
+        column = fields.pop()
+        fields.append(
+            geometry_field(_geometry_name(column, fields), column.type, "wkb", crs, " Z" in facts["geometry_type"])
+        )
+    schema = pa.schema(fields, metadata)
+    return arrow_part(streamed(schema, _checked(reader, schema.names, kind), kind), request)
+
+
+def _geometry_name(column: pa.Field, others: list[pa.Field]) -> str:
+    """Return the name that GeoPandas gives the geometry, unless an attribute has it."""
+    return column.name if any(field.name == "geometry" for field in others) else "geometry"
+
+
+def _checked(reader: pa.RecordBatchReader, names: list[str], kind: str) -> Iterator[pa.RecordBatch]:
+    with damage_reported(kind):
+        for batch in reader:
+            for name, column in zip(names, batch.columns, strict=True):
+                try:
+                    column.validate(full=True)
+                except pa.ArrowInvalid:
+                    fix = (
+                        'name the encoding, as in encoding="cp1252" (--encoding)' if kind == "shapefile" else "mend it"
+                    )
+                    raise InputError(f"column {show(name)} holds text that isn't UTF-8; {fix}") from None
+            yield batch.rename_columns(names)
+
+
+def _source(opened: OpenFile, pyogrio: ModuleType) -> tuple[str, str]:
+    """Return the file's format, and the name by which GDAL is to open it."""
+    path, start = os.path.abspath(opened.path), opened.file.read(_START_BYTES)
+    if start.startswith(b"PK"):
+        with damage_reported("zip"), zipfile.ZipFile(opened.file) as archive:
+            members = {
+                name[:-4]: name for name in archive.namelist() if re.fullmatch(r"(?i)(?!__MACOSX/).*\.shp", name)
+            }
+            member = members[_chosen(list(members), list(members), opened)]
+            with archive.open(member) as file:
+                path, start = f"/vsizip/{{{path}}}/{member}", file.read(_START_BYTES)
+    elif opened.dataset and not _STARTS["GeoPackage"].match(start):
+        raise InputError(f"only a GeoPackage or a zip file has layers to choose from; leave out :{opened.dataset}")
+    kind = next((kind for kind, pattern in _STARTS.items() if pattern.match(start)), None)
+    if kind and pyogrio.util.vsi_path(path) != path:
+        raise InputError("GDAL would take the ! or ; in this path for something else; rename the file or its folder")
+    if kind:
+        return kind, path
+    if not path.lower().endswith("json"):
+        raise InputError(f"not a {', '.join(_STARTS)} or GeoJSON file, or damaged or cut short; get a fresh copy")
+    _check_systems(opened)
+    return "GeoJSON", f"GeoJSON:{path}"
+
+
+def _chosen(likely: list[str], layers: list[str], opened: OpenFile) -> str:
+    """Return the layer that the caller named, or else the only likely one."""
+    if opened.dataset in layers:
+        return opened.dataset
+    if opened.dataset is None and len(likely) == 1:
+        return likely[0]
+    if not layers:
+        raise InputError("it has no layers")
+    problem = f"there is no layer {show(opened.dataset)}" if opened.dataset else "there are several layers"
+    raise InputError(f"{problem}; choose one of {listing(likely)}, as in {opened.path}:{likely[0]}")
+
+
+def _check_systems(opened: OpenFile) -> None:
+    """Refuse the `crs` of a GeoJSON file if GDAL would fetch it, or would take it for WGS 84 for want of knowing it."""
+    with mmap.mmap(opened.file.fileno(), 0, access=mmap.ACCESS_READ) as data, damage_reported("GeoJSON"):
+        decoder = json.JSONDecoder(object_pairs_hook=lambda pairs: [(key.lower(), value) for key, value in pairs])
+        for end in [match.end() for match in _CRS_MEMBER.finditer(data)]:
+            members = decoder.raw_decode(data[end : end + _CRS_BYTES].decode(errors="replace"))[0]
+            kinds = [str(value).lower() for key, value in members if key.startswith("type")]
+            if any(kind.startswith(("link", "url")) for kind in kinds):
+                raise InputError("its crs is a link, which isn't followed; remove it, and pass crs (--crs)")
+            if kinds == ["name"] and opened.request.crs is None:
+                system_of(dict(dict(members)["properties"])["name"])
