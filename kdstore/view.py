@@ -92,7 +92,8 @@ class View:
     def about(self) -> io.About:
         """What a writer needs to know of these points."""
         layout = self.space.layout._replace(names=tuple(self.space.axes))
-        return io.About(layout, meaning_in(self.schema), self.schema.source_column)
+        meaning = meaning_in(self.schema)._replace(period=self.schema.period, scale=self.schema.scale)
+        return io.About(layout, meaning, self.schema.source_column)
 
     def resolve(self, name: Any) -> str:
         """Return the column or coordinate that `name` means. Case and spacing matter only if they must.
