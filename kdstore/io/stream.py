@@ -20,7 +20,7 @@ from kdstore.io.layout import AXES, choose, column_named
 from kdstore.io.meaning import UNDECLARED, Meaning
 from kdstore.io.model import ArrayPart, Chunk, Coords, Layout, Part, ReadRequest, RowNamer, TablePart, row_namer, spans
 from kdstore.io.source import Source
-from kdstore.io.systems import system_of
+from kdstore.io.systems import common_system, system_of
 from kdstore.io.text_options import UNSTATED, TextOptions
 from kdstore.io.values import Values
 
@@ -181,7 +181,7 @@ class _Reader:
             part = part._replace(units=dict.fromkeys(part.names, unit)) if unit else part
         if isinstance(part, TablePart):
             part = with_stated_system(part, request)
-            layout, rows, single = choose(part, request), part.rows, part.single
+            layout, rows, single = self._choose(part), part.rows, part.single
         else:
             array = part.array
             if array.shape == (0,) and request.like is not None:
@@ -194,6 +194,14 @@ class _Reader:
             request.notify(f"{file}: {part.note}; coordinates {names} ({layout.space})")
         path = os.fspath(item) if is_path(item) and item != "-" else ""
         return _Opened(part, layout, file, path, rows, single, tables.row_labels(item, layout.names or ()))
+
+    def _choose(self, part: TablePart) -> Layout:
+        try:
+            return choose(part, self._request)
+        except InputError:
+            if self._request.coords is None:  # then a different system is why no columns match
+                common_system(self._meaning.crs, self._request.crs or part.crs)
+            raise
 
     def _chunks(self, opened: _Opened) -> Iterator[Chunk]:
         """Check a part's columns now, and return its chunks, as yet unread."""
