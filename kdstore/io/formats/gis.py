@@ -8,9 +8,11 @@ import json
 import mmap
 import os
 import re
+import struct
 import warnings
 import zipfile
 from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -53,6 +55,7 @@ def read(opened: OpenFile) -> TablePart:
             # A key with a name of its own is one of the user's columns.
             options |= {"layer": layer, "return_fids": not re.fullmatch(r"(?i)(\w+_)?fid|", info["fid_column"])}
         elif kind == "shapefile":
+            _check_whole(Path(source))
             options["encoding"] = request.text.encoding
         facts, reader = opened.stack.enter_context(pyogrio.open_arrow(source, **options))
         fields = list(reader.schema)
@@ -119,6 +122,17 @@ def _chosen(likely: list[str], layers: list[str], opened: OpenFile) -> str:
         raise InputError("it has no layers")
     problem = f"there is no layer {show(opened.dataset)}" if opened.dataset else "there are several layers"
     raise InputError(f"{problem}; choose one of {listing(likely)}, as in {opened.path}:{likely[0]}")
+
+
+def _check_whole(shapefile: Path) -> None:
+    """Refuse a .shp or .dbf that is shorter than its header says. GDAL would give what there is, with no error."""
+    for path in filter(Path.is_file, [shapefile, shapefile.with_suffix(".dbf"), shapefile.with_suffix(".DBF")]):
+        with path.open("rb") as file:
+            header = file.read(32)
+        rows, start, row_bytes = struct.unpack_from("<4xIHH", header.ljust(32))
+        size = 2 * int.from_bytes(header[24:28], "big") if path == shapefile else start + rows * row_bytes
+        if path.stat().st_size < size:
+            raise InputError(f"{path.name} is damaged or cut short; get a fresh copy")
 
 
 def _check_systems(opened: OpenFile) -> None:
