@@ -92,7 +92,7 @@ class View:
     def about(self) -> io.About:
         """What a writer needs to know of these points."""
         layout = self.space.layout._replace(names=tuple(self.space.axes))
-        meaning = meaning_in(self.schema)._replace(period=self.schema.period, scale=self.schema.scale)
+        meaning = meaning_in(self.schema)._replace(period=self.space.period.tolist() or None, scale=self.schema.scale)
         return io.About(layout, meaning, self.schema.source_column)
 
     def resolve(self, name: Any) -> str:

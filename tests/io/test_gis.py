@@ -153,3 +153,24 @@ def test_an_unknown_geojson_system_is_not_taken_for_wgs_84(tmp_path):
     with pytest.raises(InputError, match="site grid 7"):
         built(tmp_path / "a.geojson")
     assert built(tmp_path / "a.geojson", crs=32610).layout.space == "flat"
+
+
+@pytest.mark.parametrize(
+    ("times", "kind", "first"),
+    [
+        (["2020-01-01T10:00:00+02:00", "2020-01-01T10:00:00Z"], "datetime[us, UTC]", "2020-01-01 08:00:00+00:00"),
+        (["2020-01-01T10:00:00.123456", None], "datetime[us]", "2020-01-01 10:00:00.123456"),
+        (["2020-01-01T10:00:00+02:00", "2020-01-01T10:00:00"], "text", "2020-01-01T10:00:00+02:00"),
+    ],
+)
+def test_geojson_times_keep_their_zones_and_digits(tmp_path, times, kind, first):
+    (tmp_path / "a.geojson").write_text(places()[:2].assign(time=times).to_json(drop_id=True))
+    index = built(tmp_path / "a.geojson")
+    assert (index.info()["columns"]["time"], str(contents(index)["time"][0])) == (kind, first)
+
+
+@pytest.mark.parametrize("kind", ["gpkg", "fgb"])
+@pytest.mark.parametrize("zone", [None, "UTC"])
+def test_times_in_a_file_are_as_in_its_frame(tmp_path, kind, zone):
+    frame = places().assign(time=pd.to_datetime(["2020-01-01 10:00:00.5", None, None]).tz_localize(zone))
+    assert contents(built(saved(frame, tmp_path, kind))) == contents(built(frame))

@@ -41,7 +41,7 @@ INDEXES = {
     "feet up": ({"z": A * 2, "y": B, "x": A}, {"crs": "EPSG:26910+6360", "coords": "z,y,x"}),
     "sky": ({"ra": A % 360, "dec": B}, {}),
     "flat": ({"a": A * u.km, "b": B * u.km, "c": A * u.km, "d": B * u.km}, {"coords": "a:d", "scale": [1, 2, 3, 4]}),
-    "periodic": ({"x": A % 7, "y": B % 7}, {"period": 7}),
+    "periodic": ({"x": A % 7, "y": B % 7}, {"period": [7, np.inf]}),
 }
 
 

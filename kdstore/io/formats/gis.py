@@ -11,7 +11,7 @@ import re
 import struct
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,10 +20,11 @@ import pyarrow as pa
 
 from kdstore.common.messages import listing, show
 from kdstore.errors import InputError, import_extra
-from kdstore.io.formats.arrow import arrow_part, streamed
+from kdstore.io.columns.types import TEXT
+from kdstore.io.formats.arrow import Batch, Columns, arrow_part, streamed
 from kdstore.io.formats.damage import damage_reported
 from kdstore.io.formats.geo_metadata import OWN_KEY, geometry_field
-from kdstore.io.model import OpenFile, TablePart, rows_per_chunk
+from kdstore.io.model import Cells, OpenFile, TablePart, rows_per_chunk
 from kdstore.io.systems import system_of
 
 _STARTS = {
@@ -36,6 +37,7 @@ _ROW_BYTES = 512  # a guess, as GDAL counts its batches in rows
 _CRS_MEMBER = re.compile(  # in any of the spellings that GDAL's parser takes
     rb"""["'](?:c|\\u00[46]3)(?:r|\\u00[57]2)(?:s|\\u00[57]3)(?:\\u0000[^"']*)?["']\s*(?::\s*(?=[{/])|(?=/))""", re.I
 )
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:|$)")
 _CRS_BYTES = 1 << 14
 _UNDEFINED = re.compile(r'\w+\["Undefined (geographic |Cartesian )?SRS"', re.IGNORECASE)  # GeoPackage's "none"
 
@@ -57,6 +59,10 @@ def read(opened: OpenFile) -> TablePart:
         elif kind == "shapefile":
             _check_whole(Path(source))
             options["encoding"] = request.text.encoding
+        elif kind == "GeoJSON":
+            options["DATE_AS_STRING"] = True
+        # GDAL's own times may gain a zone, lose one, or lose digits. Ours come back whole, by their metadata.
+        options["datetime_as_string"] = not metadata
         facts, reader = opened.stack.enter_context(pyogrio.open_arrow(source, **options))
         fields = list(reader.schema)
     if facts["geometry_type"]:
@@ -66,7 +72,32 @@ def read(opened: OpenFile) -> TablePart:
             geometry_field(_geometry_name(column, fields), column.type, "wkb", crs, " Z" in facts["geometry_type"])
         )
     schema = pa.schema(fields, metadata)
-    return arrow_part(streamed(schema, _checked(reader, schema.names, kind), kind), request)
+    columns = streamed(schema, _checked(reader, schema.names, kind), kind)
+    texts = [field.name for field in fields if field.type == pa.string()]
+    if kind == "GeoJSON":
+        times = _starting_with_dates(next(columns.read(texts, request.chunk_bytes), {}))
+    else:
+        times = [
+            name for name, type_ in zip(facts["fields"], facts["ogr_types"], strict=True) if type_ == "OFTDateTime"
+        ]
+    return arrow_part(_with_cells(columns, set(times) & set(texts)), request)
+
+
+def _starting_with_dates(texts: Batch) -> list[str]:
+    firsts = {name: column.drop_null()[:1].to_pylist() for name, column in texts.items()}
+    return [name for name, first in firsts.items() if any(map(_ISO_DATE.match, first))]
+
+
+def _with_cells(columns: Columns, times: Collection[str]) -> Columns:
+    """Have the text of `times` typed as quoted cells are: as times if one type holds them all, or else as text."""
+
+    def batches(names: Sequence[str], chunk_bytes: int) -> Iterator[Batch]:
+        for batch in columns.read(names, chunk_bytes):
+            yield {
+                name: Cells(own.cast(TEXT), ".", quoted=True) if name in times else own for name, own in batch.items()
+            }
+
+    return columns._replace(read=batches)
 
 
 def _geometry_name(column: pa.Field, others: list[pa.Field]) -> str:

@@ -41,7 +41,7 @@ def read_folder(folder: str, request: ReadRequest) -> TablePart:
                 yield from part.batches(coordinates, others)
 
     rows = sum(part.rows or 0 for part in filled.values())
-    return first._replace(batches=batches, rows=rows, note=f"{len(parts):,} Parquet files, {rows:,} rows", crs=crs)
+    return first._replace(batches=batches, rows=rows, note=f"a folder of Parquet, {rows:,} rows", crs=crs)
 
 
 def _declarations(part: TablePart) -> tuple[object, ...]:
