@@ -39,9 +39,10 @@ _UNSUPPORTED = re.compile(r"\.((nd|geo)?json|jsonl|npz|xlsx?|ods|shp|gpkg|km[lz]
 
 
 def split_dataset(path: str) -> tuple[str, str | None]:
-    """Split "file.h5:/dataset" into the file and the dataset."""
+    """Split "scan.h5:/dataset" or "book.xlsx:Sheet" into the file and the name of a part of it."""
     if not os.path.exists(path):
-        match = re.fullmatch(r"(.+\.(?:h5|hdf5?|he5)):(.+)|(.+):(/.+)", path, re.IGNORECASE)
+        extensions = "|".join(re.escape(extension) for some in _FORMATS for extension in some.extensions)
+        match = re.fullmatch(rf"(.+(?:{extensions})):(.+)|(.+):(/.+)", path, re.IGNORECASE)
         if match and "://" not in path:
             return os.path.expanduser(match[1] or match[3]), match[2] or match[4]
         return os.path.expanduser(path), None
@@ -99,7 +100,9 @@ def _open(path: str, request: ReadRequest, stack: ExitStack) -> Part:
     if not hasattr(file, "peek"):
         file = io.BufferedReader(file)
     start = file.peek(_SIGNATURE_BYTES)
-    found = next((some for some in _FORMATS if start.startswith(some.signatures)), _HDF5 if dataset else None)
+    found = next((some for some in _FORMATS if start.startswith(some.signatures)), None)
+    if dataset and not found:
+        found = _by_extension(path) or _HDF5
     is_plain = path != "-" and os.path.isfile(path)
     if not found:
         _check_supported(path)
