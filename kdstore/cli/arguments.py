@@ -10,7 +10,7 @@ from kdstore.cli.console import QUIET
 from kdstore.common.messages import show
 from kdstore.io import TextOptions
 
-Point = list[float] | dict[str, float]
+Point = list[float] | dict[str, float | str]  # text is an angle, such as 06:45:08.9
 EVERY = ["*"]  # as a list of columns
 
 
@@ -44,7 +44,11 @@ def _numbers(text: str) -> list[float]:
 
 
 def _point(text: str) -> Point:
-    return {name: float(value) for name, value in _assignments(text).items()} if "=" in text else _numbers(text)
+    return {name: _coordinate(value) for name, value in _assignments(text).items()} if "=" in text else _numbers(text)
+
+
+def _coordinate(text: str) -> float | str:
+    return text if re.search(r"\d[ :°ºdh]|\d[NSEW]$|^[NSEW] ?\d", text) else float(text)
 
 
 NAMES = Parsed("a,b", _names, "column names")

@@ -17,7 +17,7 @@ from kdstore.common.names import find
 from kdstore.common.pieces import PIECE_BYTES, cuts
 from kdstore.io import Chunk, Source
 from kdstore.io.layout import AXES, column_named
-from kdstore.io.model import Cells
+from kdstore.io.model import Cells, RowError
 from kdstore.reading import read_points
 from kdstore.space.screening import screened
 
@@ -65,6 +65,8 @@ def typed_points(index: Index, points: Sequence[Point], option: str = "--point")
             raise InputError(f"{option} has {counted(len(point), 'coordinate')}, but the index has {index.dim}")
         try:
             rows += [chunk.points for chunk in io.read(point, like=layout)]
+        except RowError as error:
+            raise InputError(f"{option}: {error}") from None
         except InputError:  # whose advice is for files
             axes = listing(index.info()["coords"])
             raise InputError(f"{option} has {listing(list(map(str, point)))}, but the index has {axes}") from None

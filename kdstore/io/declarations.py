@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from kdstore.common.messages import listing, show
+from kdstore.common.names import unclashed
 from kdstore.common.units import factor
 from kdstore.errors import InputError
 from kdstore.io.layout import AXES, conventional_sets, plane_axes
 from kdstore.io.meaning import Meaning
 from kdstore.io.model import Layout, Part, ReadRequest, TablePart
+from kdstore.io.spellings import HOURS, plain_unit, spelling_of
 from kdstore.io.systems import System, require_earthly
-
-_HOURS = ("h", "hr", "hour", "hours")  # of right ascension, which elsewhere would be a time
 
 
 def with_stated_system(part: TablePart, request: ReadRequest) -> TablePart:
@@ -26,13 +26,34 @@ def with_stated_system(part: TablePart, request: ReadRequest) -> TablePart:
 def declared_units(part: Part, layout: Layout, system: System | None) -> list[str | None]:
     """Return the unit that each coordinate arrives in."""
     units = (
-        [part.units.get(name) for name in layout.names or ()]
+        [part.units.get(name) or _unit_in_name(name) for name in layout.names or ()]
         if isinstance(part, TablePart)
         else [part.unit] * layout.dim
     )
-    if layout.space == "sky" and units[0] and units[0].lower() in _HOURS:
+    if layout.space != "flat":
+        # Of an angle, "d" and "h" are no times.
+        units = [unit and plain_unit(unit.strip('"')) for unit in units]
+        units = ["deg" if unit == "d" else unit for unit in units]
+    if layout.space == "sky" and units[0] in HOURS:
         units[0] = "hourangle"
     return [own or usual for own, usual in zip(units, _units_in(system, part, layout), strict=True)]
+
+
+def _unit_in_name(name: str) -> str | None:
+    spelling = spelling_of(name)
+    return spelling.unit if spelling else None
+
+
+def as_stored(part: Part, layout: Layout, meaning: Meaning) -> Layout:
+    """Return `layout` without the units in its names that conversion makes untrue: `ra (rad)` becomes `ra`."""
+    if not isinstance(part, TablePart):
+        return layout
+    names = list(layout.names or ())
+    for axis, spelling in enumerate(map(spelling_of, names)):
+        unit = meaning.unit(axis) if layout.space == "flat" else "deg"
+        if spelling and spelling.unit and unit and factor(spelling.unit, unit) != 1:
+            names[axis] = unclashed(spelling.stem, part.names)
+    return layout._replace(names=tuple(names))
 
 
 def system_for(part: Part, layout: Layout, request: ReadRequest) -> System | None:

@@ -25,17 +25,19 @@ class FileFormat(NamedTuple):
 
 
 _HDF5 = FileFormat("HDF5", (".h5", ".hdf5", ".hdf", ".he5"), (b"\x89HDF",), "hdf5")
+_EXCEL = FileFormat("Excel", (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), (), "excel")
 _FORMATS = (
     _HDF5,
     FileFormat("NumPy", (".npy",), (b"\x93NUMPY",), "npy"),
     FileFormat("LAS", (".las", ".laz"), (b"LASF",), "las"),
     FileFormat("PLY", (".ply",), (b"ply\n", b"ply\r"), "ply"),
     FileFormat("Parquet", (".parquet", ".geoparquet", ".pq"), (b"PAR1\x15",), "parquet"),
+    _EXCEL,
 )
 _SIGNATURE_BYTES = 8
 _TEXT_EXTENSIONS = (".csv", ".tsv", ".txt", ".xyz", ".pts")
 # Other binary files are known by their zero bytes. These are named, since some are text or zip files inside.
-_UNSUPPORTED = re.compile(r"\.((nd|geo)?json|jsonl|npz|xlsx?|ods|shp|gpkg|km[lz]|gpx|pkl|e57|pcd|nc)")
+_UNSUPPORTED = re.compile(r"\.((nd|geo)?json|jsonl|npz|shp|gpkg|km[lz]|gpx|pkl|e57|pcd|nc)")
 
 
 def split_dataset(path: str) -> tuple[str, str | None]:
@@ -101,7 +103,7 @@ def _open(path: str, request: ReadRequest, stack: ExitStack) -> Part:
         file = io.BufferedReader(file)
     start = file.peek(_SIGNATURE_BYTES)
     found = next((some for some in _FORMATS if start.startswith(some.signatures)), None)
-    if dataset and not found:
+    if not found and (dataset or path.lower().endswith(_EXCEL.extensions)):  # a workbook is no zip file to unpack
         found = _by_extension(path) or _HDF5
     is_plain = path != "-" and os.path.isfile(path)
     if not found:

@@ -1,12 +1,14 @@
 """Which columns of a table are the coordinates, and in which space."""
 
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 
 from kdstore.common.messages import listing, show
 from kdstore.common.names import find, fold
 from kdstore.errors import InputError, UnknownKeyError
 from kdstore.io.model import Coords, Layout, ReadRequest, TablePart
+from kdstore.io.spellings import spelling_of
 from kdstore.kernels.arguments import MAX_DIM
 
 AXES = {"flat": ("x", "y", "z"), "earth": ("lat", "lon"), "sky": ("ra", "dec")}
@@ -19,11 +21,16 @@ def axis_of(name: str) -> str:
     return _ALIASES.get(key, key)
 
 
+def _usual_axis(name: str) -> str:
+    spelling = spelling_of(name)
+    return spelling.axis if spelling else fold(name)
+
+
 def plane_axes(layout: Layout) -> list[int]:
     """Return the positions of the coordinates that a map or a GIS calls x, y and, if there is one, z."""
     if layout.space != "flat":
         return [1, 0] if layout.space == "earth" else [0, 1]
-    axes = [{"lon": "x", "lat": "y"}.get(axis, axis) for axis in map(axis_of, layout.names or ())]
+    axes = [{"lon": "x", "lat": "y"}.get(axis, axis) for axis in map(_usual_axis, layout.names or ())]
     named = [axes.index(axis) for axis in AXES["flat"] if axis in axes]
     order = [*named, *(axis for axis in range(layout.dim) if axis not in named)]
     return (order if {"x", "y"} <= set(axes) else list(range(layout.dim)))[:3]
@@ -93,6 +100,30 @@ def conventional_sets(names: Sequence[str]) -> dict[str, list[str]]:
     return {space: found for space, found in sets.items() if found}
 
 
+def _usual_on_axes(names: Sequence[str], axes: Sequence[str]) -> list[str] | None:
+    """As `_on_axes`, for the usual names of each field. They must be of one family, as RAJ2000 and DEJ2000 are."""
+    spelt = {name: spelling for name in names if (spelling := spelling_of(name)) and spelling.axis in axes}
+    if sorted(spelling.axis for spelling in spelt.values()) != sorted(axes):
+        return None
+    if len({spelling.family for spelling in spelt.values() if spelling.axis != "z"}) > 1:
+        return None
+    minutes = {f"{fold(spelling.stem)}_{word}" for spelling in spelt.values() for word in ("m", "min", "minutes")}
+    if any(fold(name) in minutes and name not in spelt for name in names):
+        return None  # beside lat_min, lat_deg is only the whole degrees
+    return sorted(spelt, key=lambda name: axes.index(spelt[name].axis))
+
+
+def _usual_sets(names: Sequence[str]) -> dict[str, list[str] | None]:
+    """Return the columns with usual names for each space that has some, or None where they make no single set."""
+    present = set(map(_usual_axis, names))
+    sets = {space: _usual_on_axes(names, axes[:2]) for space, axes in AXES.items() if present >= set(axes[:2])}
+    if (plane := sets.get("flat")) and "z" in present:
+        # Like x and y, `x (m)` and `y (m)` leave an elevation as a column.
+        heights = [name for name in names if "easting" in fold(plane[0]) or "elev" not in fold(name)]
+        sets["flat"] = _usual_on_axes(heights, AXES["flat"]) if "z" in map(_usual_axis, heights) else plane
+    return sets
+
+
 def names_coordinates(names: Sequence[str], request: ReadRequest) -> bool:
     """Tell whether a row of text has the names that the caller, the index or convention gives the coordinates."""
     coords = request.coords
@@ -102,25 +133,28 @@ def names_coordinates(names: Sequence[str], request: ReadRequest) -> bool:
         coords = list(coords.values())
     present = set(map(fold, names))
     asked = [some for some in (coords, request.like and request.like.names) if some]
-    return any(present >= {fold(str(name)) for name in some} for some in asked) or bool(conventional_sets(names))
+    return any(present >= {fold(str(name)) for name in some} for some in asked) or bool(_usual_sets(names))
 
 
 def _conventional(part: TablePart, space: str | None) -> Layout:
     if part.declared and space in (None, part.declared.space):
         return part.declared
     sets = conventional_sets(part.names)
-    if space in sets:
-        return _layout(space, sets[space])
-    if len(sets) == 1:
-        [(found, names)] = sets.items()
-        if space is None:
-            return _layout(found, names)
-        if space == "flat":
-            return _layout(space, sorted(names, key=part.names.index))
+    usual = _usual_sets(part.names)
+    for candidates in (sets, usual):  # plain names outrank the others
+        if space and (names := candidates.get(space)):
+            return _layout(space, names)
+        if len(candidates) == 1:
+            [(found, names)] = candidates.items()
+            if names and space is None:
+                return _layout(found, names)
+            if names and space == "flat":
+                return _layout(space, sorted(names, key=part.names.index))
     if space in ("earth", "sky"):
         raise _ask(part, f"no single pair of columns is named {' and '.join(AXES[space])}", space)
-    problem = "more than one set of columns" if sets else "no single set of columns"
-    raise _ask(part, f"{problem} is named like coordinates (x, y[, z]; lat, lon; ra, dec)", "flat")
+    problem = "more than one set of columns" if sets or len(usual) > 1 else "no single set of columns"
+    likely = next(iter(usual)) if len(usual) == 1 and space is None else "flat"
+    raise _ask(part, f"{problem} is named like coordinates (x, y[, z]; lat, lon; ra, dec)", likely)
 
 
 def _matching(part: TablePart, like: Layout) -> Layout:
@@ -139,6 +173,10 @@ def _matching(part: TablePart, like: Layout) -> Layout:
     if like.space == "flat" and any(axis_of(name) in known for name in stored for known in AXES.values()):
         axes = [axis_of(name) for name in stored]  # an index on (x, z) must not take (x, y)
     if len(axes) == like.dim and (names := _on_axes(part.names, axes)):
+        return _layout(like.space, names)
+    if like.space == "flat" and any(map(spelling_of, stored)):
+        axes = [_usual_axis(name) for name in stored]
+    if len(axes) == like.dim and (names := _usual_on_axes(part.names, axes)):
         return _layout(like.space, names)
     wanted = f"coordinates {listing(stored)}" if stored else f"{like.dim} coordinates"
     raise _ask(part, f"no columns match the index's {wanted}", like.space)
@@ -169,12 +207,18 @@ def _explicit(part: TablePart, coords: Coords, space: str | None, like: Layout |
     if declared and is_declared and declared.space == "earth" and space in (None, "earth"):
         return declared
     angular = _angular_space(names) if len(names) == 2 else None
+    usual = next((some for some in ("earth", "sky") if len(names) == 2 and _usual_on_axes(names, AXES[some])), None)
+    if usual and not (space or angular):
+        warnings.warn(
+            f'{listing(names)} are taken as flat; if they are angles, pass space="{usual}" (--space {usual})',
+            stacklevel=1,
+        )
     space = space or angular or "flat"
     if space == "flat":
         return _layout(space, names)
-    if space != angular:
+    if space != usual:
         raise InputError(f"the order of {listing(names)} would be a guess; pass {mapping_example(space)}")
-    return _layout(space, _on_axes(names, AXES[space]) or ())
+    return _layout(space, _usual_on_axes(names, AXES[space]) or ())
 
 
 def _mapped(part: TablePart, coords: Mapping[str, str], space: str | None) -> Layout:

@@ -89,6 +89,13 @@ class Cells(NamedTuple):
     placeholders: bool = True  # whether NA and the like may stand for no value
 
 
+class AngleAxis(NamedTuple):
+    """A coordinate on earth or the sky, as far as reading it from text depends on that."""
+
+    name: str  # "lat", "lon", "ra" or "dec"
+    unit: str | None  # that its column is declared to be in
+
+
 class RawChunk(NamedTuple):
     """Rows of a table. A column is a list, a numpy, pandas or Arrow array, or `Cells`. It may have missing values."""
 

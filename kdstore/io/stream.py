@@ -13,8 +13,9 @@ from kdstore.common.messages import listing, show
 from kdstore.common.names import find, fold
 from kdstore.errors import InputError
 from kdstore.io import tables
-from kdstore.io.arrays import array_layout, as_array, is_ready, to_float64
-from kdstore.io.declarations import declared_units, factors, meaning_of, system_for, with_stated_system
+from kdstore.io.arrays import array_layout, is_ready, to_float64
+from kdstore.io.coordinates import points_of
+from kdstore.io.declarations import as_stored, declared_units, factors, meaning_of, system_for, with_stated_system
 from kdstore.io.inputs import is_many, is_path, open_part, refuse_overwriting
 from kdstore.io.layout import AXES, choose, column_named
 from kdstore.io.meaning import UNDECLARED, Meaning
@@ -131,13 +132,15 @@ class _Reader:
                 first = self._nothing()
             else:
                 first = self._open(item, stack)
-            self._request = self._request._replace(like=self._request.like or first.layout)
+            like = self._request.like
+            self._request = self._request._replace(like=like or first.layout)
             is_all = not self._is_iterator and len(self._items) <= 1
             rows, labels = (first.rows, first.labels) if is_all else (None, self._joined_labels(first.layout))
             self._values = Values(values, labels, rows)
             chunks = self._every_chunk(self._chunks(first), stack.pop_all(), items)
+        layout = first.layout if like else as_stored(first.part, first.layout, self._meaning)
         return Source(
-            first.layout, chunks, rows, first.single and not self._is_many, labels, self._dropped, lambda: self._meaning
+            layout, chunks, rows, first.single and not self._is_many, labels, self._dropped, lambda: self._meaning
         )
 
     def _check_early(self, values: Any) -> None:
@@ -203,9 +206,10 @@ class _Reader:
         system = system_for(part, layout, self._request)
         own = meaning_of(part, layout, system, others)
         self._meaning = self._meaning.joined(own._replace(column_units={**own.column_units, **self._values.units}))
-        to_ours = factors(declared_units(part, layout, system), layout, self._meaning)
+        units = declared_units(part, layout, system)
+        to_ours = factors(units, layout, self._meaning)
         if isinstance(part, TablePart):
-            chunks = self._table_chunks(part, layout.names or (), others, opened.file)
+            chunks = self._table_chunks(part, layout, units, others, opened.file)
         else:
             chunks = self._array_chunks(part.array, opened.file)
         if set(to_ours) != {1}:
@@ -244,14 +248,11 @@ class _Reader:
             yield from self._with_values(points, {}, name_row)
 
     def _table_chunks(
-        self, part: TablePart, coordinates: Sequence[str], others: Sequence[str], file: str
+        self, part: TablePart, layout: Layout, units: Sequence[str | None], others: Sequence[str], file: str
     ) -> Iterator[Chunk]:
-        for columns, line in part.batches(coordinates, others):
+        for columns, line in part.batches(layout.names or (), others):
             name_row = row_namer(self._request.first_row + self._row, file, line)
-            axes = [_axis(name, columns[name], name_row, self._request.skip_invalid) for name in coordinates]
-            points = np.empty((len(axes[0]), len(axes)))
-            for axis, numbers in enumerate(axes):
-                points[:, axis] = numbers
+            points = points_of(columns, layout, units, name_row, self._request.skip_invalid)
             yield from self._with_values(points, {name: columns[name] for name in others}, name_row)
 
     def _next_values(self, rows: int) -> dict[str, Any]:
@@ -290,16 +291,3 @@ class _Reader:
 
 def shifted(name_row: RowNamer, start: int) -> RowNamer:
     return lambda row: name_row(start + row)
-
-
-def _axis(name: str, column: Any, name_row: RowNamer, skip_invalid: bool) -> np.ndarray:
-    """Return one coordinate column as float64."""
-    if type(column) in (list, tuple, range) or isinstance(getattr(column, "dtype", None), np.dtype):
-        array = as_array(column)
-        if array.ndim != 1:
-            raise InputError(f"column {show(name)} has the shape {array.shape}, but must be 1-D")
-        if array.dtype.kind not in "UST":
-            return to_float64(array, name_row)
-    from kdstore.io.columns.adapters import to_coordinates
-
-    return to_coordinates(name, column, name_row, skip_invalid)

@@ -96,10 +96,12 @@ def test_the_numbered_header_of_pandas_is_no_point(tmp_path):
     assert built(tmp_path, "0,1,2\n3,4,5\n", "a.xyz", header=True)[0] == [[3, 4, 5]]
 
 
-@pytest.mark.parametrize("header", ["Point,Easting,Northing,Elevation", "Punkt,Rechts,Hoch,H", "PtID,a,b,c"])
+@pytest.mark.parametrize("header", ["Punkt,Rechts,Hoch,H", "PtID,a,b,c"])
 def test_the_number_of_a_surveyed_point_is_no_coordinate(tmp_path, header):
     with pytest.raises(InputError, match="--coords"):
         built(tmp_path, f"{header}\n1,500.5,400.5,9\n", "a.xyz")
+    assert built(tmp_path, "Point,Easting,Northing,Elevation\n1,5,4,9\n", "a.xyz") == ([[5, 4, 9]], {"Point": [1]})
+    assert built(tmp_path, "Northing,Easting,Elevation\n5,4,9\n", "a.xyz")[0] == [[5, 4, 9]]
     assert built(tmp_path, "east north up strength\n1 2 3 4\n", "a.xyz")[0] == [[1, 2, 3]]
 
 
@@ -213,7 +215,7 @@ def test_a_zip_file_holds_one_file_whose_name_counts(tmp_path):
         ("a.e57", b"ASTM-E57\x01\x00\x00\x00\xff"),
         ("a.pcd", b"VERSION .7\nFIELDS x y z\nDATA ascii\n1 2 3\n"),
         ("a.nc", b"CDF\x01\x00\x00"),
-        ("a.xlsx", zipped(PLAIN)),
+        ("a.kmz", zipped(PLAIN)),
         ("a.bin", b"\xc3\x28\xff\x00\x01"),
         ("a.dat", b"ab\x00\x01"),
         ("a.dat.gz", gzip.compress(b"\x89PNG\r\n\x1a\n\x00")),

@@ -10,7 +10,7 @@ from kdstore.common.messages import show
 from kdstore.errors import InputError
 from kdstore.io.arrays import inexact, to_float64
 from kdstore.io.columns.types import normalise, pack, unsupported
-from kdstore.io.model import Cells, RowNamer
+from kdstore.io.model import AngleAxis, Cells, RowNamer
 
 
 def to_arrow(name: str, column: Any, own: bool = False) -> pa.Array | Cells:
@@ -53,7 +53,9 @@ def _any_arrow(name: str, column: Any) -> pa.Array | pa.ChunkedArray:
     return from_numpy(array)
 
 
-def to_coordinates(name: str, column: Any, name_row: RowNamer, skip_invalid: bool = False) -> np.ndarray:
+def to_coordinates(
+    name: str, column: Any, name_row: RowNamer, skip_invalid: bool = False, angle: AngleAxis | None = None
+) -> np.ndarray:
     """Return an Arrow, pandas or text column as float64, exactly. A missing value is NaN."""
     array = to_arrow(name, column)
     if not isinstance(array, Cells) and is_text(array.type):
@@ -61,7 +63,7 @@ def to_coordinates(name: str, column: Any, name_row: RowNamer, skip_invalid: boo
     if isinstance(array, Cells):
         from kdstore.io.columns.cells import parse_coordinates
 
-        array = parse_coordinates(name, array, name_row, skip_invalid)
+        array = parse_coordinates(name, array, name_row, skip_invalid, angle)
     if array.null_count == len(array):
         return np.full(len(array), np.nan)
     numbers = raw_values(array)

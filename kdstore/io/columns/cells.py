@@ -16,9 +16,10 @@ from kdstore.common.arrow import from_numpy, from_strings, null_mask, raw_bytes,
 from kdstore.common.messages import show
 from kdstore.common.numbers import DECIMAL, GROUPED, INTEGER, NUMBER, ZERO_PADDED
 from kdstore.io.arrays import EXACT_LIMIT, holds_integer, inexact, inexact_coordinate
+from kdstore.io.columns.angles import parse_angles
 from kdstore.io.columns.dates import KNOWN_DATE, UNCLEAR_DATE, as_iso
 from kdstore.io.columns.types import TEXT
-from kdstore.io.model import Cells, RowError, RowNamer
+from kdstore.io.model import AngleAxis, Cells, RowError, RowNamer
 from kdstore.io.text_options import PLACEHOLDERS, spelt
 
 _BOOL = r"(?i:true|false)"
@@ -240,9 +241,20 @@ def first_failure(array: pa.Array, convert: Callable[[pa.Array], object]) -> int
     return start
 
 
-def parse_coordinates(name: str, cells: Cells, name_row: RowNamer, skip_invalid: bool) -> pa.Array:
+def parse_coordinates(
+    name: str, cells: Cells, name_row: RowNamer, skip_invalid: bool, angle: AngleAxis | None
+) -> pa.Array:
     """Return `cells` as float64. Empty ones are null, and with `skip_invalid`, so is whatever has no digit."""
-    strings = pc.replace_substring(_with_points(_values(cells, cells.placeholders), cells.mark), "\N{MINUS SIGN}", "-")
+    strings = _values(cells, cells.placeholders)
+    if angle is None or _all(strings, r"[-+]?[0-9.,]+"):
+        return _plain_coordinates(name, strings, cells, name_row, skip_invalid)
+    is_angle, angles = parse_angles(name, strings, angle, name_row, skip_invalid)
+    plain = _plain_coordinates(name, _nulled(strings, is_angle), cells, name_row, skip_invalid)
+    return pc.if_else(from_numpy(is_angle), from_numpy(angles), plain)
+
+
+def _plain_coordinates(name: str, strings: pa.Array, cells: Cells, name_row: RowNamer, skip_invalid: bool) -> pa.Array:
+    strings = pc.replace_substring(_with_points(strings, cells.mark), "\N{MINUS SIGN}", "-")
     if skip_invalid:
         strings = pc.if_else(pc.match_substring_regex(strings, r"\d"), strings, pa.nulls(len(strings), strings.type))
     try:
@@ -251,6 +263,8 @@ def parse_coordinates(name: str, cells: Cells, name_row: RowNamer, skip_invalid:
         row = first_failure(strings, lambda some: some.cast(pa.float64()))
         value, (mark, other) = cells.strings[row].as_py(), (",", ".") if cells.mark == "," else (".", ",")
         option = f", or pass {spelt('decimal', other)}" if other in value and mark not in value else ""
+        if not re.search("[0-9]", value):
+            option = ", or pass skip_invalid=True (--skip-invalid) to skip such rows"
         raise RowError(
             f"{name_row(row)} has {show(value)} for the coordinate {show(name)}; "
             f"write a plain number such as 1234{mark}5, with no unit or thousands separator{option}"

@@ -4,16 +4,18 @@ import itertools
 import re
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kdstore.common.numbers import is_number
 from kdstore.errors import InputError
+from kdstore.io.columns.angles import is_angle
 from kdstore.io.layout import names_coordinates
 from kdstore.io.model import ReadRequest
 from kdstore.io.tables import check_names
 from kdstore.io.text.exported import exported_names
 from kdstore.io.text.syntax import COMMENT, COUNT, DELIMITERS, Syntax
+from kdstore.io.text.units import are_units, units_by_name
 from kdstore.io.text_options import PLACEHOLDERS
 
 _SAMPLE_ROWS = 200
@@ -22,19 +24,15 @@ _SAMPLE_BYTES = 1 << 19  # well short of the end of the head, which may cut a qu
 _SAMPLE_COMMENTS = 2000  # catalogues open with pages of them
 _BLANKS = ("", "-", *PLACEHOLDERS)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 and 1.234 may be either
-_UNIT = re.compile(
-    r"[(\[].*[)\]]|([kcm]?m|ft|feet|met(er|re)s?|°[a-z]?|(decimal[ _])?deg(rees?)?([ _]\w+)?|rad|mas|arc(sec|min)|mag"
-    r"|[km]?pc|s|yr|kg|%|count|units?|people|persons|float\d*|double|int(eger)?\d*|number)([/.*^].+)?",
-    re.IGNORECASE,
-)
 
 
 class Dialect(NamedTuple):
     syntax: Syntax
     names: list[str]  # one for each field of a row
     skip: int  # lines before the first row
-    header_line: int | None = None
-    mark: str | None = None  # the decimal mark, once something tells
+    header_line: int | None
+    mark: str | None  # the decimal mark, once something tells
+    units: Mapping[str, str]  # by column, from a row under the header
     promised: int | None = None  # the number of points, if the file gives it
     unused: tuple[str, ...] = ()  # columns with no name and no values, as a trailing delimiter makes
     padded: bool = False  # fields have spaces around them
@@ -70,8 +68,16 @@ class _Sample:
         self.named = max(named, key=lambda row: (self.fits(row), not row.comment), default=None)
         share = sum(len(row.numbers) / _filled(row) for row in self.body) / len(self.plain)
         fits = self.named is not None and self.fits(self.named)
-        # The best delimiter gives a header that names the coordinates, or else the largest share of numbers.
-        self.score = (fits, round(share, 6), syntax.delimiter != request.text.decimal, self.width > 1, bool(named))
+        is_wide = self.width > 1 or names_coordinates(["c0"], request) or bool(request.like and request.like.dim == 1)
+        # The best delimiter gives a header that names the coordinates, or else room for them and the most numbers.
+        self.score = (
+            fits,
+            is_wide,
+            round(share, 6),
+            syntax.delimiter != request.text.decimal,
+            self.width > 1,
+            bool(named),
+        )
 
     def is_data(self, row: _Row) -> bool:
         if row.comment and (0 in self.numeric or not row.cells[0].strip("#/%")):
@@ -100,12 +106,8 @@ class _Sample:
         return is_named and not row.comment and self.fits(row) and not self.is_data(row)
 
     def is_units(self, row: _Row) -> bool:
-        """Tell a row of units or a rule of dashes from a point whose numbers are missing, which must be reported."""
-        cells = row.cells
-        if self.body and len(cells) == self.width and any(cells[column] != "-" for column in self.numeric):
-            cells = [cells[column] for column in self.numeric]
-        units = [_UNIT.fullmatch(cell) is not None for cell in cells if cell.strip("-=")]
-        return not row.numbers and (_is_rule(row) or 2 * sum(units) >= max(len(units), 1))
+        numeric = self.numeric if len(row.cells) == self.width else ()
+        return not row.numbers and (_is_rule(row) or are_units(row.cells, numeric))
 
     def is_title(self, row: _Row) -> bool:
         """With no header to go by, a title is words where every row starts with a number."""
@@ -128,6 +130,10 @@ class _Sample:
         return None
 
 
+def is_coordinate(cell: str) -> bool:
+    return is_number(cell) or is_angle(cell)
+
+
 def _rows(head: bytes, syntax: Syntax, skipped: int) -> list[_Row]:
     rows: list[_Row] = []
     count = size = length = 0
@@ -136,7 +142,7 @@ def _rows(head: bytes, syntax: Syntax, skipped: int) -> list[_Row]:
         cells = [syntax.unquoted(field).strip() for field in fields]
         if any(cells):
             comment = COMMENT.match(cells[0]) is not None and not record.startswith(syntax.quote.encode())
-            numbers = {column for column, cell in enumerate(cells) if is_number(cell)}
+            numbers = {column for column, cell in enumerate(cells) if is_coordinate(cell)}
             rows.append(_Row(skipped + line, record, fields, cells, numbers, comment))
             if not comment:
                 count, size, length = count + 1, size + len(cells), length + len(record)
@@ -168,6 +174,7 @@ def sniff(head: bytes, is_cloud: bool, request: ReadRequest) -> Dialect:
     has_count = is_alone and COUNT.fullmatch(first.cells[0]) and (is_cloud or not header or header.comment)
     rows = [row for row in sample.rows if not row.comment or sample.is_data(row)]
     rows = [row for row in rows if not (has_count and row is first) and (not header or row.line > header.line)]
+    below = rows
     if header:
         if len(rows) > 1 and not rows[0].numbers and _is_rule(rows[1]) and b"---" in rows[1].record:
             rows = rows[2:]  # whatever stands between the names and a rule is units
@@ -191,6 +198,7 @@ def sniff(head: bytes, is_cloud: bool, request: ReadRequest) -> Dialect:
         options.decimal,
         promised=int(first.cells[0]) if has_count else None,
         unused=unused,
+        units=units_by_name(names, [row.cells for row in below[: len(below) - len(rows)] if header]),
         padded=2 * padded > len(rows),
         exported=exact is not None and options.decimal != ",",
         may_be_unquoted=syntax.delimiter == "\t" and not options.quote and not (header and b'"' in header.record),

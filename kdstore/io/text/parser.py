@@ -20,7 +20,7 @@ from kdstore.errors import InputError
 from kdstore.io.arrays import EXACT_LIMIT
 from kdstore.io.model import Cells, LineError, RawChunk, ReadRequest, spans
 from kdstore.io.text.decoding import MAX_RECORD_BYTES, count_lines, too_long
-from kdstore.io.text.dialect import Dialect, with_mark
+from kdstore.io.text.dialect import Dialect, is_coordinate, with_mark
 from kdstore.io.text.exported import are_quoted, unescaped
 from kdstore.io.text.syntax import COMMENT, COUNT, pattern
 from kdstore.io.text_options import NO_QUOTE, spelt
@@ -31,6 +31,7 @@ _COMMENT_LINE = "[ \t]*+(?:{q}(?=(?:[^{q}\r\n]|{q}{q})*+{q}))?(?:#|//|%)[^\r\n]*
 # A line that may be an empty row, a comment or a count, as group 1; or else a quoted field, to be stepped over.
 _ODD = "(?<![^\r\n])((?:[{d} \t\x1a]|{q}{q})++|" + _COMMENT_LINE + "|[0-9]++[{d} ]*+)(?=[\r\n])"
 _ODD_OR_QUOTED = _ODD + "|(?<![^{d}\r\n]){quoted}"
+_SKIP = "skip_rows=N (--skip-rows N)"
 _UNLESS_PLAIN = f"if quotes are ordinary characters, pass {spelt('quote', 'none')}"
 
 
@@ -45,7 +46,7 @@ def text_batches(
     if parser.promised is not None and parser.promised != rows:
         mismatch = f"the file says that it has {parser.promised:,} points, but it has {rows:,}"
         if rows < parser.promised:
-            raise InputError(f"{mismatch}; if it isn't cut short, correct or remove the count")
+            raise InputError(f"{mismatch}; if it isn't cut short, correct the count or skip it with {_SKIP}")
         if request.notify:
             request.notify(f"{mismatch}; all of them were read")
     if rows == 0:
@@ -191,8 +192,8 @@ class _BlockParser:
             return True
         # "#ff0000" or "#1 Well" may be a value: it is, if the rest looks like a row.
         if len(cells) == len(self.dialect.names) and cells[0].strip("#/%"):
-            return not any(map(is_number, cells))
-        return not all(position < len(cells) and is_number(cells[position]) for position in positions)
+            return not any(map(is_coordinate, cells))
+        return not all(position < len(cells) and is_coordinate(cells[position]) for position in positions)
 
     def _ragged(self, block: bytes) -> InputError:
         width = len(self.dialect.names)
@@ -205,7 +206,7 @@ class _BlockParser:
                 if self.syntax.has_quotes(record):
                     fix += f", or {_UNLESS_PLAIN}"
                 elif self.line + offset == self.dialect.skip + 1:
-                    fix += ", or if it is no row, pass skip_rows=N (--skip-rows N) to start further down"
+                    fix += f", or if it is no row, pass {_SKIP} to start further down"
                 return LineError(
                     f"line {self.line + offset} has {counted(found, 'field')}, but {owner} {width}, "
                     f"{self.syntax.describe()}: {show(record.decode().rstrip())}; {fix}"

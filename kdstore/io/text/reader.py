@@ -16,7 +16,8 @@ _LABEL = re.compile(r"c0|n(o|r|um|umber|ame)\.?|#|p|.*(point|pt|pnt|id|index|sta
 _HEIGHT = re.compile(r"(z|h|up|rl|elev|elevation|height|alt|altitude|depth|level)([\W_].*)?", re.IGNORECASE)
 
 
-def open_text(file: IO[bytes], extension: str, request: ReadRequest) -> TablePart:
+def open_text(file: IO[bytes], extension: str, request: ReadRequest, label: str = "") -> TablePart:
+    """`label` is what notes call the text, if it was made from something else."""
     blocks = line_blocks(file, request)
     head, skip = next(blocks, b""), request.text.skip_rows or 0
     while skip and head and (lines := count_lines(head)) <= skip:
@@ -33,14 +34,14 @@ def open_text(file: IO[bytes], extension: str, request: ReadRequest) -> TablePar
     if is_cloud and len(names) >= 3 and not conventional_sets(names) and not is_numbered:
         declared = Layout("flat", 3, tuple(names[:3]))
     is_nameless = dialect.header_line is None or names == [str(column) for column in range(len(names))]
-    part = TablePart(names, lambda *_: iter(()), declared=declared, headerless=is_nameless)
+    part = TablePart(names, lambda *_: iter(()), declared=declared, headerless=is_nameless, units=dialect.units)
     dialect = with_mark(dialect, head, choose(part, request).names or ())
     batches = functools.partial(text_batches, itertools.chain([head], blocks), dialect, request)
-    return part._replace(batches=batches, note=_describe(dialect))
+    return part._replace(batches=batches, note=_describe(dialect, label))
 
 
-def _describe(dialect: Dialect) -> str:
-    facts = [f"text {dialect.syntax.describe()}"]
+def _describe(dialect: Dialect, label: str) -> str:
+    facts = [label or f"text {dialect.syntax.describe()}"]
     if dialect.mark == ",":
         facts.append("decimal commas")
     facts.append(f"header on line {dialect.header_line}" if dialect.header_line else "no header")
