@@ -15,7 +15,7 @@ def _check(ours, _, theirs):
 def _by_calamine(path):
     from python_calamine import CalamineWorkbook
 
-    names, *rows = CalamineWorkbook.from_path(path, load_merged_cells=False).get_sheet_by_index(0).to_python()
+    names, *rows = CalamineWorkbook.from_path(path).get_sheet_by_index(0, load_merged_cells=False).to_python()
     return kdstore.build(None, dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True)))
 
 

@@ -3,7 +3,6 @@
 import datetime
 import io
 import itertools
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,9 +18,9 @@ from kdstore.io.formats.damage import damage_reported
 from kdstore.io.model import OpenFile, Part
 from kdstore.io.text.reader import open_text
 
+_HEAD_ROWS = 16  # a batch of their own, as a header among numbers makes its columns slow
 _BATCH_CELLS = 1 << 15  # as Python objects at a time
 _WHOLE_LIMIT = 1e15  # a spreadsheet keeps 15 digits, so a larger number is no exact integer
-_NEEDS_QUOTES = re.compile('["\t\r\n]')
 
 
 def read(opened: OpenFile) -> Part:
@@ -29,11 +28,13 @@ def read(opened: OpenFile) -> Part:
     options, text = opened.request.text, io.BytesIO()
     mark = options.decimal or "."
     with damage_reported("spreadsheet"):
-        book = calamine.CalamineWorkbook.from_filelike(opened.file, load_merged_cells=False)
+        book = calamine.CalamineWorkbook.from_filelike(opened.file)
         sheet = _sheet(calamine, book, opened.dataset)
         rows = sheet.iter_rows(preserve_errors=True)
-        while batch := list(itertools.islice(rows, _BATCH_CELLS // sheet.width + 1)):
+        count = _HEAD_ROWS
+        while batch := list(itertools.islice(rows, count)):
             text.write(_lines([_fields(cells, mark) for cells in zip(*batch, strict=True)]))
+            count = _BATCH_CELLS // sheet.width + 1
     text.seek(0)
     options = options._replace(encoding="utf-8", delimiter="\t", quote='"', decimal=mark)
     return open_text(text, "", opened.request._replace(text=options), f"sheet {show(sheet.name)}")
@@ -50,7 +51,8 @@ def _sheet(calamine: Any, book: Any, name: str | None) -> Any:
         wanted = [found]
     else:
         raise InputError(f"there is no sheet {show(name)}; {choice}")
-    filled = list(itertools.islice((sheet for sheet in map(book.get_sheet_by_name, wanted) if sheet.height), 2))
+    loaded = (book.get_sheet_by_name(some, load_merged_cells=False) for some in wanted)
+    filled = list(itertools.islice((sheet for sheet in loaded if sheet.height), 2))
     if not filled:
         raise InputError(f"the sheet is empty; {choice}")
     if len(filled) > 1:
@@ -62,9 +64,9 @@ def _fields(cells: Sequence[Any], mark: str) -> pa.Array:
     """Return some cells of a column as text. Numbers go through Arrow, which writes them faster than Python."""
     kinds = set(map(type, cells))
     if kinds == {float}:
-        return _numbers(np.array(cells), mark)
-    if kinds == {str} and not _NEEDS_QUOTES.search("".join(cells)):
-        return from_strings(cells)
+        return _numbers(np.fromiter(cells, float, len(cells)), mark)
+    if kinds == {str} and not _needs_quotes("".join(cells)):
+        return pc.split_pattern(from_strings(["\t".join(cells)]), "\t").flatten()
     is_number = [type(cell) is float for cell in cells]
     others = from_strings(["" if type(cell) is float else _field(cell) for cell in cells])
     numbers = _numbers(np.array(list(itertools.compress(cells, is_number)), float), mark)
@@ -80,9 +82,13 @@ def _numbers(numbers: np.ndarray, mark: str) -> pa.Array:
     return text if mark == "." else pc.replace_substring(text, ".", mark)
 
 
+def _needs_quotes(text: str) -> bool:
+    return '"' in text or "\t" in text or "\n" in text or "\r" in text
+
+
 def _field(cell: Any) -> str:
     if isinstance(cell, str):
-        return '"' + cell.replace('"', '""') + '"' if _NEEDS_QUOTES.search(cell) else cell
+        return '"' + cell.replace('"', '""') + '"' if cell and _needs_quotes(cell) else cell
     if isinstance(cell, bool):
         return str(cell).upper()
     if isinstance(cell, datetime.timedelta):  # what a spreadsheet makes of 48:51:24

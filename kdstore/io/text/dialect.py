@@ -11,6 +11,7 @@ from kdstore.common.numbers import is_number
 from kdstore.errors import InputError
 from kdstore.io.columns.angles import is_angle
 from kdstore.io.layout import names_coordinates
+from kdstore.io.meaning import NOTHING
 from kdstore.io.model import ReadRequest
 from kdstore.io.tables import check_names
 from kdstore.io.text.exported import exported_names
@@ -30,9 +31,9 @@ class Dialect(NamedTuple):
     syntax: Syntax
     names: list[str]  # one for each field of a row
     skip: int  # lines before the first row
-    header_line: int | None
-    mark: str | None  # the decimal mark, once something tells
-    units: Mapping[str, str]  # by column, from a row under the header
+    header_line: int | None = None
+    mark: str | None = None  # the decimal mark, once something tells
+    units: Mapping[str, str] = NOTHING  # by column, from a row under the header
     promised: int | None = None  # the number of points, if the file gives it
     unused: tuple[str, ...] = ()  # columns with no name and no values, as a trailing delimiter makes
     padded: bool = False  # fields have spaces around them
@@ -215,9 +216,7 @@ def _best_sample(head: bytes, request: ReadRequest) -> _Sample:
             break  # a header that names the coordinates and fits the rows leaves no doubt
     best = max(samples, key=lambda some: some.score)
     if not best.rows[0].record:
-        raise InputError(
-            f"the file is empty after line {options.skip_rows}" if options.skip_rows else "the file is empty"
-        )
+        raise InputError("the file is empty" + (f" after line {options.skip_rows}" if options.skip_rows else ""))
     return best
 
 
