@@ -27,6 +27,7 @@ class FileFormat(NamedTuple):
 
 _HDF5 = FileFormat("HDF5", (".h5", ".hdf5", ".hdf", ".he5"), (b"\x89HDF",), "hdf5")
 _SHAPEFILE = FileFormat("shapefile", (".shp",), (), "gis")
+_EXCEL = FileFormat("Excel", (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), (), "excel")
 _FORMATS = (
     _HDF5,
     FileFormat("NumPy", (".npy",), (b"\x93NUMPY",), "npy"),
@@ -38,17 +39,19 @@ _FORMATS = (
     _SHAPEFILE,
     FileFormat("GeoJSON", (".geojson",), (), "gis"),
     FileFormat("FlatGeobuf", (".fgb",), (b"fgb\x03fgb",), "gis"),
+    _EXCEL,
 )
 _SIGNATURE_BYTES = 8
 _TEXT_EXTENSIONS = (".csv", ".tsv", ".txt", ".xyz", ".pts")
 # Other binary files are known by their zero bytes. These are named, since some are text or zip files inside.
-_UNSUPPORTED = re.compile(r"\.((nd)?json|jsonl|npz|xlsx?|ods|km[lz]|gpx|pkl|e57|pcd|nc)")
+_UNSUPPORTED = re.compile(r"\.((nd)?json|jsonl|npz|km[lz]|gpx|pkl|e57|pcd|nc)")
 
 
 def split_dataset(path: str) -> tuple[str, str | None]:
-    """Split "file.h5:/dataset" into the file and the dataset, or "file.gpkg:layer" likewise."""
+    """Split "scan.h5:/dataset" or "book.xlsx:Sheet" into the file and the name of a part of it."""
     if not os.path.exists(path):
-        match = re.fullmatch(r"(.+\.(?:h5|hdf5?|he5|gpkg|zip)):(.+)|(.+):(/.+)", path, re.IGNORECASE)
+        extensions = "|".join(re.escape(extension) for some in _FORMATS for extension in some.extensions)
+        match = re.fullmatch(rf"(.+(?:{extensions}|\.zip)):(.+)|(.+):(/.+)", path, re.IGNORECASE)
         if match and "://" not in path:
             return os.path.expanduser(match[1] or match[3]), match[2] or match[4]
         return os.path.expanduser(path), None
@@ -114,7 +117,7 @@ def _open(path: str, request: ReadRequest, stack: ExitStack) -> Part:
     is_plain = path != "-" and os.path.isfile(path)
     if is_plain and start.startswith(b"PK") and _holds_shapefile(path):
         found = _SHAPEFILE
-    if dataset and not found:
+    if not found and (dataset or path.lower().endswith(_EXCEL.extensions)):  # a workbook is no zip file to unpack
         found = _by_extension(path) or _HDF5
     if not found:
         _check_supported(path)
