@@ -23,10 +23,11 @@ def write(
     target: str | None,
     indexes: Sequence[Index],
     progress: Callable[[int], Progress] | None = None,
+    units: Mapping[str, str | None] | None = None,
 ) -> None:
     """Write tables as they come, for nobody to read who can't read `indexes`.
 
-    `progress` tells how far the work is, given the rows written.
+    `progress` tells how far the work is, given the rows written. `units` are those of the columns that a search adds.
     """
     with progress_bars(wanted=not fills_terminal(target) and progress is not None) as draw:
 
@@ -38,9 +39,17 @@ def write(
                 if progress:
                     draw(progress(rows))
 
-        io.write(
-            watched(), target, [access for index in indexes for access in index._store.access], indexes[0]._view.about
-        )
+        about = indexes[0]._view.about._replace(added_units=units or {})
+        io.write(watched(), target, [access for index in indexes for access in index._store.access], about)
+
+
+def added_units(index: Index, **sides: tuple[io.Layout, io.Meaning]) -> dict[str, str | None]:
+    """Return the units of a search's distances, and of the columns that it adds with each of some prefixes."""
+    return {"distance": index._view.space.unit} | {
+        f"{side}_{name}": unit
+        for side, (layout, meaning) in sides.items()
+        for name, unit in meaning.named_units(layout.space, layout.names or ()).items()
+    }
 
 
 def fills_terminal(target: str | None) -> bool:

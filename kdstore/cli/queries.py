@@ -161,7 +161,9 @@ class Queries:
             self.done += len(chunk.points)
 
     def write(self, answer: Callable[[Chunk], Iterable[pa.Table]], target: str | None) -> None:
-        output.write(self.answered(answer), target, [self._index], None if self._origin.file is None else self.progress)
+        progress = None if self._origin.file is None else self.progress
+        units = output.added_units(self._index, query=(self._source.layout, self._source.meaning))
+        output.write(self.answered(answer), target, [self._index], progress, units)
 
     def progress(self, _: int = 0) -> Progress:
         return Progress("searching", self.done, self._source.rows)

@@ -13,6 +13,7 @@ from kdstore.cli import arguments
 from kdstore.cli.arguments import EVERY, Point
 from kdstore.cli.console import note
 from kdstore.cli.output import (
+    added_units,
     at_least_one,
     chosen_columns,
     extended,
@@ -76,7 +77,13 @@ def nearest(
 
     if own:
         pieces = [index.self_nearest(**options)] if sort else index.iter_self_nearest(**options)
-        write(tables(pieces), output, [index], lambda _: kdstore.Progress("searching", asked, len(index)))
+        write(
+            tables(pieces),
+            output,
+            [index],
+            lambda _: kdstore.Progress("searching", asked, len(index)),
+            added_units(index),
+        )
     else:
         queries = Queries(index, points, origin)
         queries.write(lambda chunk: tables(index.iter_nearest(queries.source(chunk), **options)), output)
@@ -178,7 +185,13 @@ def pairs(
     described = _described(
         _described(tables, "left", index, columns), "right", right, columns if other_columns is None else other_columns
     )
-    write(described, output, [index, right], _found)
+    write(
+        described,
+        output,
+        [index, right],
+        _found,
+        added_units(index, left=index._view.about[:2], right=right._view.about[:2]),
+    )
 
 
 def _described(tables: Iterable[pa.Table], side: str, index: kdstore.Index, names: Columns) -> Iterator[pa.Table]:

@@ -25,6 +25,11 @@ class Meaning(NamedTuple):
     def unit(self, axis: int) -> str | None:
         return self.units[axis] if self.units else None
 
+    def named_units(self, space: str, coordinates: Sequence[str]) -> dict[str, str]:
+        """Return the unit of each coordinate and column that has one."""
+        units = zip(coordinates, self.units if space == "flat" else ["deg", "deg"], strict=False)
+        return {**self.column_units, **{name: unit for name, unit in units if unit}}
+
     def joined(self, new: "Meaning") -> "Meaning":
         """Return the meaning of these points and some `new` ones, once those are in our units."""
         crs, units = common_system(self.crs, new.crs), [self.unit(axis) or own for axis, own in enumerate(new.units)]

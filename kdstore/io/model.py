@@ -120,6 +120,7 @@ class TablePart(NamedTuple):
     header: Mapping[str, Any] = NOTHING  # these three are as in `Meaning`
     period: Sequence[float] | None = None
     scale: Sequence[float] | None = None
+    to_icrs: Callable[[Sequence[str], np.ndarray], np.ndarray] | None = None  # given sky coordinates' names and degrees
 
 
 Part = ArrayPart | TablePart
@@ -131,6 +132,13 @@ class About(NamedTuple):
     layout: Layout
     meaning: Meaning
     source_column: str | None = None
+    added_units: Mapping[str, str | None] = NOTHING  # of columns that a search adds to the index's own
+
+    def output_units(self, names: Sequence[str]) -> dict[str, str]:
+        """Return the unit of each of those output columns that has one."""
+        own = self.meaning.named_units(self.layout.space, self.layout.names or ())
+        units = {**{f"stored_{name}": unit for name, unit in own.items()}, **own, **self.added_units}
+        return {name: unit for name in names if (unit := units.get(name))}
 
 
 class OutputFile(NamedTuple):

@@ -210,6 +210,8 @@ class _Reader:
             chunks = self._array_chunks(part.array, opened.file)
         if set(to_ours) != {1}:
             chunks = (chunk._replace(points=chunk.points * to_ours) for chunk in chunks)
+        if layout.space == "sky" and isinstance(part, TablePart) and (to_icrs := part.to_icrs):
+            chunks = (chunk._replace(points=to_icrs(layout.names or (), chunk.points)) for chunk in chunks)
         number = next(self._part_numbers)
         return (chunk._replace(file=opened.path, part=number) for chunk in chunks)
 
