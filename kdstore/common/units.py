@@ -49,6 +49,11 @@ def factor(unit: str, to: str) -> float | None:
     return 1.0 if math.isclose(size, other_size, rel_tol=1e-12) else size / other_size
 
 
+def is_astropy(value: object, *classes: str) -> bool:
+    """Tell whether `value` is of one of astropy's classes, without importing it."""
+    return any(kind.__name__ in classes and kind.__module__.startswith("astropy.") for kind in type(value).__mro__)
+
+
 def split_unit(value: Any) -> tuple[Any, str | None]:
     """Return a quantity of astropy, pint or unyt as its bare numbers, with any mask, and its unit."""
     library = type(value).__module__.partition(".")[0]

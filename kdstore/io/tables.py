@@ -9,7 +9,7 @@ import numpy as np
 
 from kdstore.common.labels import Labels, aligned, is_pandas, labels_of
 from kdstore.common.messages import listing, show
-from kdstore.common.units import split_unit
+from kdstore.common.units import is_astropy, split_unit
 from kdstore.errors import InputError
 from kdstore.io.model import MAX_COLUMNS, Cells, RawChunk, TablePart, spans
 
@@ -79,6 +79,8 @@ def columns_by_name(table: Any) -> dict[str, Any]:
     """Return what a table in memory has under each name: a column or a scalar."""
     if _is_arrow_table(table):
         pairs = list(zip(table.schema.names, table.columns, strict=True))
+    elif is_astropy(table, "Row"):  # whose values have no units
+        pairs = list(table.table[table.index : table.index + 1 or None].items())
     elif _is_structured(table):
         pairs = [(name, table[name]) for name in table.dtype.names]
     else:
@@ -88,9 +90,22 @@ def columns_by_name(table: Any) -> dict[str, Any]:
 
 
 def without_units(columns: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return columns as bare numbers, and the unit of each that was a quantity."""
-    pairs = {name: split_unit(column) for name, column in columns.items()}
+    """Return columns as plain ones of bare numbers, and the unit of each that had one."""
+    if any(type(column).__module__.startswith("astropy.") for column in columns.values()):
+        from kdstore.io.mixins import plain_columns
+
+        columns = plain_columns(columns)
+    pairs = {name: _split_column(column) for name, column in columns.items()}
     return {name: bare for name, (bare, _) in pairs.items()}, {name: unit for name, (_, unit) in pairs.items() if unit}
+
+
+def _split_column(column: Any) -> tuple[Any, str | None]:
+    if not (type(column).__name__ == "Dataset" and type(column).__module__.startswith("h5py.")):
+        return split_unit(column)
+    from kdstore.io.attributes import decoded
+
+    values, units = decoded(column)
+    return values, units[0] if units else None
 
 
 def is_scalar(value: Any) -> bool:
