@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from kdstore.errors import InputError, KDStoreError, from_os_error
 from kdstore.io.formats import compressed
@@ -22,6 +22,7 @@ class FileFormat(NamedTuple):
     extensions: tuple[str, ...]
     signatures: tuple[bytes, ...]  # what such a file starts with, which outranks its extension
     reader: str  # the module of `formats/` with its `read(opened)`. Its library may be slow, so it is imported late
+    may_be_packed: bool = False  # compressed or piped. It is then copied to a temporary file, which has no path
 
 
 _HDF5 = FileFormat("HDF5", (".h5", ".hdf5", ".hdf", ".he5"), (b"\x89HDF",), "hdf5")
@@ -31,16 +32,23 @@ _FORMATS = (
     FileFormat("LAS", (".las", ".laz"), (b"LASF",), "las"),
     FileFormat("PLY", (".ply",), (b"ply\n", b"ply\r"), "ply"),
     FileFormat("Parquet", (".parquet", ".geoparquet", ".pq"), (b"PAR1\x15",), "parquet"),
+    FileFormat("FITS", (".fits", ".fit", ".fts"), (b"SIMPLE  =",), "fits", may_be_packed=True),
+    FileFormat("VOTable", (".vot", ".votable", ".xml"), (b"<VOTABLE",), "votable", may_be_packed=True),
+    FileFormat("ECSV", (".ecsv",), (b"# %ECSV",), "headed_text", may_be_packed=True),
+    FileFormat("IPAC", (".tbl", ".ipac"), (), "headed_text", may_be_packed=True),
 )
 _SIGNATURE_BYTES = 8
 _TEXT_EXTENSIONS = (".csv", ".tsv", ".txt", ".xyz", ".pts")
 # Other binary files are known by their zero bytes. These are named, since some are text or zip files inside.
 _UNSUPPORTED = re.compile(r"\.((nd|geo)?json|jsonl|npz|xlsx?|ods|shp|gpkg|km[lz]|gpx|pkl|e57|pcd|nc)")
+_TABLE_IN_FILE = re.compile(r"(.+\.(?:fits?|fts|vot|votable|xml)(?:\.\w+)?)(?:\[(.+)\]|:(.+))", re.IGNORECASE)
 
 
 def split_dataset(path: str) -> tuple[str, str | None]:
-    """Split "file.h5:/dataset" into the file and the dataset."""
+    """Split "file.h5:/dataset" into the file and the dataset, and likewise "file.fits[2]" or "file.fits:name"."""
     if not os.path.exists(path):
+        if match := _TABLE_IN_FILE.fullmatch(path):
+            return os.path.expanduser(match[1]), match[2] or match[3]
         match = re.fullmatch(r"(.+\.(?:h5|hdf5?|he5)):(.+)|(.+):(/.+)", path, re.IGNORECASE)
         if match and "://" not in path:
             return os.path.expanduser(match[1] or match[3]), match[2] or match[4]
@@ -53,6 +61,10 @@ def format_by_name(path: str) -> str | None:
     if found := _by_extension(path):
         return found.name
     return "text" if _extension(path) in _TEXT_EXTENSIONS or path.lower().endswith(".zip") else None
+
+
+def _by_signature(start: bytes) -> FileFormat | None:
+    return next((some for some in _FORMATS if start.startswith(some.signatures)), None)
 
 
 def _by_extension(path: str) -> FileFormat | None:
@@ -99,25 +111,40 @@ def _open(path: str, request: ReadRequest, stack: ExitStack) -> Part:
     if not hasattr(file, "peek"):
         file = io.BufferedReader(file)
     start = file.peek(_SIGNATURE_BYTES)
-    found = next((some for some in _FORMATS if start.startswith(some.signatures)), _HDF5 if dataset else None)
+    found = _by_signature(start) or (_HDF5 if dataset and not _by_extension(path) else None)
     is_plain = path != "-" and os.path.isfile(path)
     if not found:
         _check_supported(path)
         if contents := compressed.decompressed(file, start, stack):
             file, path, is_plain = contents[0], contents[1] or path, False
             _check_supported(path)
-        found = _by_extension(path)
+            found = _by_signature(file.peek(_SIGNATURE_BYTES))
+        found = found or _by_extension(path)
     if not found:
         from kdstore.io.text.reader import open_text
 
         return open_text(file, _extension(path), request)
-    if not is_plain:
+    if not is_plain and found.may_be_packed:
+        file = stack.enter_context(_plain_copy(file))
+    elif not is_plain:
         raise InputError(f"{found.name} can't be read compressed or through a pipe; save it as a plain file first")
     if not start:
         raise InputError("the file is empty")
     return importlib.import_module(f"kdstore.io.formats.{found.reader}").read(
         OpenFile(path, file, dataset, request, stack)
     )
+
+
+@contextmanager
+def _plain_copy(stream: IO[bytes]) -> Iterator[IO[bytes]]:
+    import shutil
+    import tempfile
+
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        copy.seek(0)
+        with open(copy.fileno(), "rb", closefd=False) as file:  # astropy would update a file that is open for writing
+            yield file
 
 
 def _check_supported(path: str) -> None:

@@ -17,7 +17,13 @@ from kdstore.io.tables import is_table, table_part
 
 # The objects of other libraries that say more than a table or an array does: by package, the classes (subclasses
 # included) and the module of `formats/` whose `part_of(item, request)` reads them. It is imported only then.
-_ADAPTERS: dict[str, tuple[tuple[str, ...], str]] = {}
+_ADAPTERS: dict[str, tuple[tuple[str, ...], str]] = {
+    "astropy": (
+        ("Table", "Row", "SkyCoord", "BaseCoordinateFrame", "EarthLocation", "FITS_rec", "BinTableHDU", "TableHDU"),
+        "astropy_objects",
+    ),
+    "h5py": (("Dataset",), "hdf5"),
+}
 
 
 def _adapter_for(item: Any) -> Callable[[Any, ReadRequest], Part] | None:

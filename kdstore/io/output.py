@@ -35,6 +35,7 @@ _FORMATS = (
     _TEXT,
     OutputFormat((".parquet",), "parquet"),
     OutputFormat((".npz",), "npz"),
+    OutputFormat((".fits", ".fit"), "fits"),
 )
 
 

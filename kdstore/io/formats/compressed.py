@@ -50,9 +50,12 @@ class _Unpacked(io.RawIOBase):
     def __init__(self, stream: Any, kind: str) -> None:
         self._stream, self._kind = stream, kind
 
-    def read(self, size: int = -1) -> bytes:
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
         with damage_reported(self._kind):
-            return self._stream.read(size)
+            return self._stream.readinto(buffer)
 
 
 def decompressed(file: IO[bytes], start: bytes, stack: ExitStack) -> tuple[Any, str | None] | None:
@@ -61,5 +64,5 @@ def decompressed(file: IO[bytes], start: bytes, stack: ExitStack) -> tuple[Any, 
         if start.startswith(signatures):
             with damage_reported(kind):
                 stream = stack.enter_context(opener(file))
-            return _Unpacked(stream, kind), stream.name if kind == "zip" else None
+            return io.BufferedReader(_Unpacked(stream, kind)), stream.name if kind == "zip" else None
     return None
