@@ -62,7 +62,9 @@ def system_for(part: Part, layout: Layout, request: ReadRequest) -> System | Non
     system = request.crs
     if system is None and isinstance(part, TablePart):
         horizontal = part.declared.names[:2] if part.declared and part.declared.names else ()
-        system = part.crs if set(horizontal) <= set(layout.names or ()) else None
+        # Columns that were taken only for having an index's names may be stale copies of the geometry.
+        is_alike = request.like and request.coords is None and part.declared and part.declared.space == layout.space
+        system = part.crs if is_alike or set(horizontal) <= set(layout.names or ()) else None
     if system is None:
         return None
     if layout.dim < 2 or layout.space == "sky" or (layout.space == "earth" and not system.is_geographic):

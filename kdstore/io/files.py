@@ -11,7 +11,7 @@ import sys
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from kdstore.errors import InputError, KDStoreError, from_os_error
 from kdstore.io.formats import compressed
@@ -23,6 +23,7 @@ class FileFormat(NamedTuple):
     extensions: tuple[str, ...]
     signatures: tuple[bytes, ...]  # what such a file starts with, which outranks its extension
     reader: str  # the module of `formats/` with its `read(opened)`. Its library may be slow, so it is imported late
+    may_be_packed: bool = False  # compressed or piped. It is then copied to a temporary file, which has no path
 
 
 _HDF5 = FileFormat("HDF5", (".h5", ".hdf5", ".hdf", ".he5"), (b"\x89HDF",), "hdf5")
@@ -40,16 +41,23 @@ _FORMATS = (
     FileFormat("GeoJSON", (".geojson",), (), "gis"),
     FileFormat("FlatGeobuf", (".fgb",), (b"fgb\x03fgb",), "gis"),
     _EXCEL,
+    FileFormat("FITS", (".fits", ".fit", ".fts"), (b"SIMPLE  =",), "fits", may_be_packed=True),
+    FileFormat("VOTable", (".vot", ".votable", ".xml"), (b"<VOTABLE",), "votable", may_be_packed=True),
+    FileFormat("ECSV", (".ecsv",), (b"# %ECSV",), "headed_text", may_be_packed=True),
+    FileFormat("IPAC", (".tbl", ".ipac"), (), "headed_text", may_be_packed=True),
 )
 _SIGNATURE_BYTES = 8
 _TEXT_EXTENSIONS = (".csv", ".tsv", ".txt", ".xyz", ".pts")
 # Other binary files are known by their zero bytes. These are named, since some are text or zip files inside.
 _UNSUPPORTED = re.compile(r"\.((nd)?json|jsonl|npz|km[lz]|gpx|pkl|e57|pcd|nc)")
+_TABLE_IN_FILE = re.compile(r"(.+\.(?:fits?|fts|vot|votable|xml)(?:\.\w+)?)(?:\[(.+)\]|:(.+))", re.IGNORECASE)
 
 
 def split_dataset(path: str) -> tuple[str, str | None]:
-    """Split "scan.h5:/dataset" or "book.xlsx:Sheet" into the file and the name of a part of it."""
+    """Split "scan.h5:/dataset", "book.xlsx:Sheet" or "cat.fits[2]" into the file and a part of it."""
     if not os.path.exists(path):
+        if match := _TABLE_IN_FILE.fullmatch(path):
+            return os.path.expanduser(match[1]), match[2] or match[3]
         extensions = "|".join(re.escape(extension) for some in _FORMATS for extension in some.extensions)
         match = re.fullmatch(rf"(.+(?:{extensions}|\.zip)):(.+)|(.+):(/.+)", path, re.IGNORECASE)
         if match and "://" not in path:
@@ -63,6 +71,10 @@ def format_by_name(path: str) -> str | None:
     if found := _by_extension(path):
         return found.name
     return "text" if _extension(path) in _TEXT_EXTENSIONS or path.lower().endswith(".zip") else None
+
+
+def _by_signature(start: bytes) -> FileFormat | None:
+    return next((some for some in _FORMATS if start.startswith(some.signatures)), None)
 
 
 def _by_extension(path: str) -> FileFormat | None:
@@ -113,23 +125,28 @@ def _open(path: str, request: ReadRequest, stack: ExitStack) -> Part:
     if not hasattr(file, "peek"):
         file = io.BufferedReader(file)
     start = file.peek(_SIGNATURE_BYTES)
-    found = next((some for some in _FORMATS if start.startswith(some.signatures)), None)
+    found = _by_signature(start)
     is_plain = path != "-" and os.path.isfile(path)
     if is_plain and start.startswith(b"PK") and _holds_shapefile(path):
         found = _SHAPEFILE
-    if not found and (dataset or path.lower().endswith(_EXCEL.extensions)):  # a workbook is no zip file to unpack
-        found = _by_extension(path) or _HDF5
+    if not found and path.lower().endswith(_EXCEL.extensions):  # a workbook is no zip file to unpack
+        found = _EXCEL
+    if not found and dataset and not _by_extension(path):
+        found = _HDF5
     if not found:
         _check_supported(path)
         if contents := compressed.decompressed(file, start, stack):
             file, path, is_plain = contents[0], contents[1] or path, False
             _check_supported(path)
-        found = _by_extension(path)
+            found = _by_signature(file.peek(_SIGNATURE_BYTES))
+        found = found or _by_extension(path)
     if not found:
         from kdstore.io.text.reader import open_text
 
         return open_text(file, _extension(path), request)
-    if not is_plain:
+    if not is_plain and found.may_be_packed:
+        file = stack.enter_context(_plain_copy(file))
+    elif not is_plain:
         raise InputError(f"{found.name} can't be read compressed or through a pipe; save it as a plain file first")
     if not start:
         raise InputError("the file is empty")
@@ -142,6 +159,18 @@ def _holds_shapefile(path: str) -> bool:
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         return any(name.lower().endswith(".shp") for name in archive.namelist())
     return False
+
+
+@contextmanager
+def _plain_copy(stream: IO[bytes]) -> Iterator[IO[bytes]]:
+    import shutil
+    import tempfile
+
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        copy.seek(0)
+        with open(copy.fileno(), "rb", closefd=False) as file:  # astropy would update a file that is open for writing
+            yield file
 
 
 def _check_supported(path: str) -> None:

@@ -21,6 +21,11 @@ from kdstore.io.tables import is_arrow, is_table, table_part
 _ADAPTERS: dict[str, tuple[tuple[str, ...], str]] = {
     "laspy": (("LasData", "LasReader", "PackedPointRecord"), "las"),
     "geopandas": (("GeoDataFrame", "GeoSeries"), "geoframe"),
+    "astropy": (
+        ("Table", "Row", "SkyCoord", "BaseCoordinateFrame", "EarthLocation", "FITS_rec", "BinTableHDU", "TableHDU"),
+        "astropy_objects",
+    ),
+    "h5py": (("Dataset",), "hdf5"),
 }
 
 

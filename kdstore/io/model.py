@@ -132,6 +132,7 @@ class TablePart(NamedTuple):
     access: Sequence[Access] = ()
     marks: Sequence[str] = ()  # those of `MARKS` that it has
     relatives: Sequence[str] = ()  # columns of its format's other variants, which `keep` leaves out of appends too
+    to_icrs: Callable[[Sequence[str], np.ndarray], np.ndarray] | None = None  # given sky coordinates' names and degrees
 
 
 Part = ArrayPart | TablePart
@@ -143,6 +144,13 @@ class About(NamedTuple):
     layout: Layout
     meaning: Meaning
     source_column: str | None = None
+    added_units: Mapping[str, str | None] = NOTHING  # of columns that a search adds to the index's own
+
+    def output_units(self, names: Sequence[str]) -> dict[str, str]:
+        """Return the unit of each of those output columns that has one."""
+        own = self.meaning.named_units(self.layout.space, self.layout.names or ())
+        units = {**{f"stored_{name}": unit for name, unit in own.items()}, **own, **self.added_units}
+        return {name: unit for name in names if (unit := units.get(name))}
 
 
 class OutputFile(NamedTuple):

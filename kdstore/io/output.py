@@ -38,6 +38,7 @@ _FORMATS = (
     OutputFormat((".gpkg",), "geopackage", needs_points=True),
     OutputFormat((".npz",), "npz"),
     OutputFormat((".las", ".laz"), "las_writer", needs_points=True, has_ids=False),
+    OutputFormat((".fits", ".fit"), "fits"),
 )
 
 

@@ -43,8 +43,6 @@ def test_hdf5_datasets_are_found_or_named(tmp_path):
             read(ambiguous)
 
 
-
-
 def ply(form, faces=True):
     header = f"ply\nformat {form} 1.0\nelement camera 1\nproperty uchar lens\nelement vertex 3\n"
     header += "property float x\nproperty float32 y\nproperty double z\nproperty uchar red\n"

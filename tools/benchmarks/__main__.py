@@ -19,13 +19,18 @@ MODULES = (
     "learning",
     "latency",
     "commands",
+    "formats_las",
+    "formats_geo",
+    "formats_astro",
+    "formats_sheets",
     "checking",
     "updating",
     "scale",
 )
-SUITES = {
-    name: jobs for module in MODULES for name, jobs in importlib.import_module(f"benchmarks.{module}").SUITES.items()
-}
+SUITES = {}
+for module in MODULES:
+    for name, jobs in importlib.import_module(f"benchmarks.{module}").SUITES.items():
+        SUITES.setdefault(name, []).extend(jobs)
 ON_REQUEST = {"scale", "update-scale"}  # they need 45 GB and 15 GB of free disk
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
