@@ -106,12 +106,12 @@ def test_projected_points_labelled_with_their_datum_alone_are_flat(tmp_path, cap
     assert "its system is unknown" in caplog.text
 
 
-@pytest.mark.parametrize(("wkt", "dim"), [('PROJCS["a",GEOGCS["b"]]', 3), ('GEOGCS["WGS 84"]', 2)])
-def test_an_unreadable_system_is_warned_of_unless_overruled(tmp_path, recwarn, wkt, dim):
+@pytest.mark.parametrize("wkt", ['PROJCS["a",GEOGCS["b"]]', 'GEOGCS["WGS 84"]'])
+def test_an_unreadable_system_is_refused_unless_overruled(tmp_path, wkt):
     path = tile(tmp_path / "a.las", POINTS, wkt=wkt)
-    assert kdstore.build(None, path, crs=26910).crs == pyproj.CRS(26910) and not recwarn
-    with pytest.warns(UserWarning, match="can't be read.*--crs"):
-        assert kdstore.build(None, path).dim == dim
+    assert kdstore.build(None, path, crs=26910).crs == pyproj.CRS(26910)
+    with pytest.raises(kdstore.InputError, match="can't be read.*--crs"):
+        kdstore.build(None, path)
 
 
 def test_no_data_in_extra_bytes_is_missing(tmp_path):

@@ -124,11 +124,10 @@ def test_tiles_on_different_grids_share_one(tmp_path, out, grid, scale):
     np.testing.assert_allclose(back.xyz, np.concatenate([laspy.read(one).xyz for one in tiles]), rtol=0, atol=1e-8)
 
 
-def test_tiles_with_no_grid_in_common_are_rounded_with_a_warning(out):
-    tiles = [cloud(), cloud(offsets=np.pi)]
-    with pytest.warns(UserWarning, match="rounded to steps of 1e-08"):
-        back = written(kdstore.build(None, tiles), out)
-    np.testing.assert_allclose(back.xyz, np.concatenate([one.xyz for one in tiles]), rtol=0, atol=1e-8)
+def test_tiles_with_no_grid_in_common_are_refused(out):
+    with pytest.raises(kdstore.InputError, match="holds only steps of 1e-08"):
+        kdstore.build(None, [cloud(), cloud(offsets=np.pi)]).export(out)
+    assert not out.exists()
 
 
 def test_tiles_of_two_point_formats_get_one_that_holds_both(tmp_path, out):
@@ -178,10 +177,11 @@ def test_a_table_gets_a_header_that_holds_it_exactly(out, recwarn):
 
 
 @pytest.mark.parametrize("dim", [2, 3, 5])
-def test_points_on_no_grid_are_rounded_with_a_warning(out, rng, dim):
+def test_points_on_no_grid_are_refused_until_they_are_rounded(out, rng, dim):
     points = rng.random((50, dim))
-    with pytest.warns(UserWarning, match="rounded to steps of 1e-09"):
-        back = written(kdstore.build(None, points), out)
+    with pytest.raises(kdstore.InputError, match="round the coordinates"):
+        kdstore.build(None, points).export(out)
+    back = written(kdstore.build(None, points.round(9)), out)
     np.testing.assert_allclose(back.xyz[:, :dim], points[:, :3], atol=1e-9)
     assert kdstore.build(None, out).dim == 3
 

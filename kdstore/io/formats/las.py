@@ -3,7 +3,6 @@
 import functools
 import math
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -76,8 +75,6 @@ def _part(
 ) -> TablePart:
     facts, label = _facts(header, extents if rows else [(math.nan,)] * 3, request), f"{path}: " if path else ""
     found = _declaration(facts, request)
-    if found.is_unreadable:
-        warnings.warn(f"{label}{found.remark}, so none is recorded; declare it with crs (--crs)", stacklevel=2)
     x, y = ("lon", "lat") if found.in_degrees and not _wants_x_and_y(request) else ("x", "y")
     fields = {x: "x", y: "y", "z": "z"} | {name: name for name in _standard_names(header.point_format)}
     extras = {name: own for name, own in facts["by_column"].items() if "field" in own and name not in fields}

@@ -29,7 +29,6 @@ class Field:
     way_out: str = f"correct it, {_LEAVE_OUT}"
     bits: int | None = None  # if it shares a byte
     grid: Sequence[float] | None = None
-    may_round: bool = False
     item: int = 0
     count: int = 1
     description: str = ""
@@ -37,7 +36,6 @@ class Field:
     no_data: Any = None  # what stands for a missing value in extra bytes
     declares_no_data: bool = False  # from the source, or from the first missing value on
     has_no_data_as_value: bool = False
-    has_rounded: bool = False
 
     def encoded(self, column: pa.Array) -> np.ndarray:
         """Return a column as the field's own numbers."""
@@ -73,10 +71,8 @@ class Field:
             else:
                 wrong = raw.astype(numbers.dtype) != numbers
         if wrong.any() and (wrong := wrong & ~np.isnan(values)).any():
-            if not self.may_round:
-                steps = f"steps of {self.grid[0]} from {self.grid[1] + 0}" if self.grid else f"{self.dtype} values"
-                raise self._refusal(f"the value {values[wrong.argmax()]}", f"which holds only {steps}")
-            self.has_rounded = True
+            steps = f"steps of {self.grid[0]} from {self.grid[1] + 0}" if self.grid else f"{self.dtype} values"
+            raise self._refusal(f"the value {values[wrong.argmax()]}", f"which holds only {steps}")
         return raw
 
     def _check_range(self, values: np.ndarray, numbers: np.ndarray) -> None:
@@ -99,9 +95,11 @@ def check_types(schema: pa.Schema, names: Sequence[str]) -> None:
             raise InputError(f"column {show(name)} holds {holds}, but LAS holds only numbers; {_LEAVE_OUT}")
 
 
-def coordinate_field(column: str, axis: str, grid: Sequence[float], may_round: bool) -> Field:
-    way_out = "leave such points out with where (--where), or write .parquet, an index of which gets a new LAS grid"
-    return Field(column, axis.upper(), np.dtype("i4"), f"LAS's {axis}", way_out, grid=grid, may_round=may_round)
+def coordinate_field(column: str, axis: str, grid: Sequence[float], is_own_grid: bool) -> Field:
+    way_out = "round the coordinates before you index them, as to millimetres, or write .parquet"
+    if is_own_grid:
+        way_out = "leave such points out with where (--where), or write .parquet, an index of which gets a new LAS grid"
+    return Field(column, axis.upper(), np.dtype("i4"), f"LAS's {axis}", way_out, grid=grid)
 
 
 def fields_for(schema: pa.Schema, names: Sequence[str], point_format: Any, definitions: Facts) -> list[Field]:

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kdstore.common.messages import show
+from kdstore.errors import InputError
 from kdstore.io.systems import System, system_of
 
 Record = tuple[str, int, str]  # user id, record id, and data in base64
@@ -32,7 +33,6 @@ class Declaration(NamedTuple):
     in_degrees: bool | None = None  # None if the records don't say
     height_unit: str | None = None
     remark: str = ""  # why a label gave no system
-    is_unreadable: bool = False
 
 
 def records_of(header: Any) -> list[Record]:
@@ -79,10 +79,7 @@ def _declaration(records: tuple[Record, ...], may_be_degrees: bool) -> Declarati
     if crs is None:
         height_unit = system_of(_local("", _METRE, vertical)).height_unit if vertical else None
         if wkt and not remark:
-            remark = f"the reference system {show(wkt)} can't be read"
-            return Declaration(
-                None, may_be_degrees and "GEOGC" in wkt and "PROJC" not in wkt, height_unit, remark, True
-            )
+            raise InputError(f"the reference system {show(wkt)} can't be read; declare the right one with crs (--crs)")
         return Declaration(None, is_angular if remark or _MODEL in keys else None, height_unit, remark)
     if vertical and len(crs.axis_info) == 2:
         crs = pyproj.crs.CompoundCRS(f"{crs.name} + {vertical['name']}", [crs, vertical])

@@ -2,7 +2,6 @@
 
 import logging
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import IO, Any
@@ -11,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from kdstore.common.arrow import from_numpy, null_mask, raw_values, whole
-from kdstore.common.messages import listing, show
+from kdstore.common.messages import show
 from kdstore.common.names import find
 from kdstore.errors import InputError, import_extra
 from kdstore.io.formats.las_fields import Field, check_types, coordinate_field, fields_for
@@ -50,7 +49,7 @@ def write(tables: Iterable[pa.Table], output: OutputFile) -> None:
             chosen, tables = _surveyed(tables, axes, about.layout.space == "earth", spool, output.schema)
             grids = [own or new for own, new in zip(grids, chosen, strict=True)]
         for axis, column in enumerate(axes):
-            fields.append(coordinate_field(column, "xyz"[axis], grids[axis], may_round=not facts["grids"][axis]))
+            fields.append(coordinate_field(column, "xyz"[axis], grids[axis], is_own_grid=bool(facts["grids"][axis])))
         grids = grids if len(axes) == 3 else [*grids[:2], [grids[2][0], 0.0]]
         header = new_header(facts, about, grids, fields)
         writer = laspy.LasWriter(output.file, header, compress, backend, closefd=False)
@@ -59,13 +58,6 @@ def write(tables: Iterable[pa.Table], output: OutputFile) -> None:
             writer.write_points(records)
         declare_no_data(writer.header, fields)
         writer.close()
-    if rounded := [field for field in fields if field.has_rounded]:
-        steps = " and ".join(dict.fromkeys(f"{field.grid[0]:g}" for field in rounded if field.grid))
-        warnings.warn(
-            f"{output.path}: {listing([field.column for field in rounded])} are rounded to steps of {steps}, the "
-            "finest that LAS has room for; .parquet keeps every digit",
-            stacklevel=2,
-        )
 
 
 def _new_facts(names: Sequence[str]) -> Facts:
