@@ -271,3 +271,12 @@ def test_a_searchs_columns_have_their_units():
     near, pairs = Table.read("near.fits"), Table.read("p.fits")
     assert [near[name].unit for name in ("distance", "query_ra", "query_flux")] == [u.deg, u.deg, u.mJy]
     assert [pairs[name].unit for name in ("distance", "left_flux", "right_flux")] == [u.deg, u.mJy, u.mJy]
+
+
+def test_a_fits_export_keeps_the_period_and_the_scale():
+    kdstore.build(None, [[0.125, 0.0], [0.5, 3.0]], period=[1, np.inf], scale=[4, 2]).export("a.fits")
+
+    again = kdstore.build(None, "a.fits")
+
+    assert again.nearest([0.875, 0]).distances.tolist() == [1]
+    assert again.info()["scale"] == [4, 2]

@@ -31,8 +31,9 @@ def written(
     times = {field.name: [field.type.unit, field.type.tz] for field in disguised if field.name not in types}
     notes: dict[str, Any] = {"types": types, "times": times, "complete": complete, "units": units}
     if output.about and output.has_points:
-        layout, crs = output.about.layout, output.about.meaning.crs
-        notes |= {"space": layout.space, "coords": layout.names, "crs": crs and crs.wkt}
+        layout, meaning = output.about.layout, output.about.meaning
+        notes |= {"space": layout.space, "coords": layout.names, "crs": meaning.crs and meaning.crs.wkt}
+        notes |= {"period": list(meaning.period or ()), "scale": list(meaning.scale or ())}
     text = json.dumps({key: value for key, value in notes.items() if value}, separators=(",", ":"))
     return text.replace("'", "\\u0027")  # FITS doubles an apostrophe, and a card might end between the two
 
@@ -44,7 +45,7 @@ def complete_columns(meta: Mapping[str, Any]) -> set[str]:
 
 
 def applied(part: TablePart, meta: Mapping[str, Any]) -> TablePart:
-    """Give a part the coordinates, system and types that any notes among its keywords tell of."""
+    """Give a part the coordinates, space and types that any notes among its keywords tell of."""
     if KEYWORD not in meta:
         return part
     with damage_reported("valid FITS"):
@@ -58,7 +59,8 @@ def applied(part: TablePart, meta: Mapping[str, Any]) -> TablePart:
         coords = tuple(notes.get("coords", ()))
         if coords and set(coords) <= set(part.names) and notes["space"] in ("flat", "earth", "sky"):
             crs = system_of(notes["crs"]) if "crs" in notes else None
-            part = part._replace(declared=Layout(notes["space"], len(coords), coords), crs=crs)
+            layout = Layout(notes["space"], len(coords), coords)
+            part = part._replace(declared=layout, crs=crs, period=notes.get("period"), scale=notes.get("scale"))
 
     def batches(coordinates: Sequence[str], others: Sequence[str]) -> Iterator[RawChunk]:
         for columns, _ in part.batches(coordinates, others):
