@@ -15,13 +15,23 @@ from kdstore.io.systems import System, require_earthly
 
 
 def with_stated_system(part: TablePart, request: ReadRequest) -> TablePart:
-    """If the caller says that a plain table is in degrees, take its x and y for longitude and latitude."""
+    """Apply the caller's system. If it says that a plain table is in degrees, x and y are longitude and latitude."""
+    if request.crs and part.crs and part.declared:
+        return _overruled(part, part.declared, request.crs)
     if not (request.crs and request.crs.is_geographic) or part.declared:
         return part
     sets = conventional_sets(part.names)
     if "earth" in sets or "flat" not in sets:
         return part
     return part._replace(declared=Layout("earth", 2, (sets["flat"][1], sets["flat"][0])))
+
+
+def _overruled(part: TablePart, layout: Layout, system: System) -> TablePart:
+    """Take away the units that a part's own system gave it, and the scale that went with them. No number changes."""
+    units = zip(layout.names or (), _units_in(part.crs, part, layout), _units_in(system, part, layout), strict=False)
+    if not (stale := {name for name, own, stated in units if own and own != stated}):
+        return part
+    return part._replace(units={name: unit for name, unit in part.units.items() if name not in stale}, scale=None)
 
 
 def declared_units(part: Part, layout: Layout, system: System | None) -> list[str | None]:

@@ -149,3 +149,30 @@ def test_to_geopandas_is_to_pandas_with_points():
     assert (frame.crs, frame.geometry[0].wkt, frame["geometry"][0]) == ("EPSG:32610", "POINT Z (1 2 3)", "a")
     with pytest.raises(InputError, match="two coordinates"):
         built([[1.0]]).get(0).to_geopandas()
+
+
+def _handed_on(index, folder, kind):
+    if kind == "index":
+        return index
+    index.export(folder / f"a.{kind}", ids=False)
+    return folder / f"a.{kind}"
+
+
+@pytest.mark.parametrize("kind", ["index", "fits", "parquet", "gpkg", "las"])
+def test_a_stated_system_relabels_coordinates_and_never_converts_them(tmp_path, kind):
+    metres_and_feet = built([[1000.0, 2000.0, 30.0]], crs="EPSG:2991+6360")
+
+    again = built(_handed_on(metres_and_feet, tmp_path, kind), crs="EPSG:2992+8228")
+
+    assert again.get([0]).points.tolist() == [[1000, 2000, 30]]
+    assert (again.info()["unit"], again.info()["scale"]) == ("foot", None)
+
+
+@pytest.mark.parametrize("kind", ["index", "fits", "parquet", "gpkg"])
+def test_a_stated_system_in_the_same_units_keeps_the_scale_and_the_units_of_columns(tmp_path, kind):
+    units = pytest.importorskip("astropy.units")
+    index = built([[1000.0, 2000.0]], crs=32610, scale=[1, 5], values={"depth": [3.0] * units.km})
+
+    facts = built(_handed_on(index, tmp_path, kind), crs=32611).info()
+
+    assert (facts["scale"], facts["column_units"]) == ([1, 5], {"depth": "km"})

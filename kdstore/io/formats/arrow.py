@@ -93,7 +93,7 @@ def arrow_part(columns: Columns, request: ReadRequest) -> TablePart:
     if own:
         part = part._replace(units={name: unit for name, unit in own.units.items() if name not in own.coords})
     if own and named in (None, main) and _are_in(own, names, request):
-        return _as_exported(part, own, request)
+        return _as_exported(part, own)
 
     column = named or main or _implied_points(schema, request)
     if column is None:
@@ -120,7 +120,7 @@ def arrow_part(columns: Columns, request: ReadRequest) -> TablePart:
         geometry=column,
         crs=system,
     )
-    return _as_exported(part, own, request) if own and exported else part
+    return _as_exported(part, own) if own and exported else part
 
 
 def _are_in(own: OwnFacts, names: Sequence[str], request: ReadRequest) -> bool:
@@ -147,15 +147,14 @@ def _exported_axes(
     return axes
 
 
-def _as_exported(part: TablePart, own: OwnFacts, request: ReadRequest) -> TablePart:
-    is_overruled = request.crs and own.crs  # and with it go the units that it gave the coordinates
+def _as_exported(part: TablePart, own: OwnFacts) -> TablePart:
     return part._replace(
         declared=own.layout,
-        crs=request.crs or (system_of(own.crs) if own.crs else None),
-        units=part.units if is_overruled else own.units,
+        crs=system_of(own.crs) if own.crs else None,
+        units=own.units,
         header=own.header,
         period=own.period,
-        scale=None if is_overruled else own.scale,
+        scale=own.scale,
     )
 
 
