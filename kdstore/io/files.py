@@ -24,11 +24,12 @@ class FileFormat(NamedTuple):
     signatures: tuple[bytes, ...]  # what such a file starts with, which outranks its extension
     reader: str  # the module of `formats/` with its `read(opened)`. Its library may be slow, so it is imported late
     may_be_packed: bool = False  # compressed or piped. It is then copied to a temporary file, which has no path
+    has_parts: bool = False  # of which "FILE:part" chooses one
 
 
-_HDF5 = FileFormat("HDF5", (".h5", ".hdf5", ".hdf", ".he5"), (b"\x89HDF",), "hdf5")
-_SHAPEFILE = FileFormat("shapefile", (".shp",), (), "gis")
-_EXCEL = FileFormat("Excel", (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), (), "excel")
+_HDF5 = FileFormat("HDF5", (".h5", ".hdf5", ".hdf", ".he5"), (b"\x89HDF",), "hdf5", has_parts=True)
+_SHAPEFILE = FileFormat("shapefile", (".shp",), (), "gis", has_parts=True)  # in a zip file
+_EXCEL = FileFormat("Excel", (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), (), "excel", has_parts=True)
 _FORMATS = (
     _HDF5,
     FileFormat("NumPy", (".npy",), (b"\x93NUMPY",), "npy"),
@@ -36,13 +37,13 @@ _FORMATS = (
     FileFormat("PLY", (".ply",), (b"ply\n", b"ply\r"), "ply"),
     FileFormat("Parquet", (".parquet", ".geoparquet", ".pq"), (b"PAR1\x15",), "parquet"),
     FileFormat("Feather", (".feather", ".arrow", ".arrows", ".ipc"), (b"ARROW1\0\0",), "feather"),
-    FileFormat("GeoPackage", (".gpkg",), (), "gis"),
+    FileFormat("GeoPackage", (".gpkg",), (), "gis", has_parts=True),
     _SHAPEFILE,
     FileFormat("GeoJSON", (".geojson",), (), "gis"),
     FileFormat("FlatGeobuf", (".fgb",), (b"fgb\x03fgb",), "gis"),
     _EXCEL,
-    FileFormat("FITS", (".fits", ".fit", ".fts"), (b"SIMPLE  =",), "fits", may_be_packed=True),
-    FileFormat("VOTable", (".vot", ".votable", ".xml"), (b"<VOTABLE",), "votable", may_be_packed=True),
+    FileFormat("FITS", (".fits", ".fit", ".fts"), (b"SIMPLE  =",), "fits", may_be_packed=True, has_parts=True),
+    FileFormat("VOTable", (".vot", ".votable", ".xml"), (b"<VOTABLE",), "votable", may_be_packed=True, has_parts=True),
     FileFormat("ECSV", (".ecsv",), (b"# %ECSV",), "headed_text", may_be_packed=True),
     FileFormat("IPAC", (".tbl", ".ipac"), (), "headed_text", may_be_packed=True),
 )
@@ -120,6 +121,7 @@ def _open(path: str, request: ReadRequest, stack: ExitStack) -> Part:
     if path != "-" and os.path.isdir(path):
         from kdstore.io.formats.parquet_folder import read_folder
 
+        _refuse_part(dataset, "a folder")
         return read_folder(path, request)
     file: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))  # noqa: SIM115
     if not hasattr(file, "peek"):
@@ -140,6 +142,8 @@ def _open(path: str, request: ReadRequest, stack: ExitStack) -> Part:
             _check_supported(path)
             found = _by_signature(file.peek(_SIGNATURE_BYTES))
         found = found or _by_extension(path)
+    if not (found and found.has_parts):
+        _refuse_part(dataset, found.name if found else "text")
     if not found:
         from kdstore.io.text.reader import open_text
 
@@ -153,6 +157,11 @@ def _open(path: str, request: ReadRequest, stack: ExitStack) -> Part:
     return importlib.import_module(f"kdstore.io.formats.{found.reader}").read(
         OpenFile(path, file, dataset, request, stack)
     )
+
+
+def _refuse_part(part: str | None, kind: str) -> None:
+    if part:
+        raise InputError(f"{kind} has no tables or layers to choose from; leave out :{part}")
 
 
 def _holds_shapefile(path: str) -> bool:

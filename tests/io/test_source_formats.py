@@ -76,3 +76,12 @@ def test_damaged_files_are_refused_by_name(tmp_path, name):
     for damaged in b"", b"not what it seems", whole[:20], whole[: len(whole) // 2], whole[:-30]:
         with pytest.raises(InputError, match=name):
             load(saved(tmp_path, damaged, name))
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.parquet", "folder.parquet"])
+def test_a_part_of_a_file_that_has_none_is_refused(tmp_path, name):
+    np.save(tmp_path / "a.npy", POINTS)
+    pq.write_table(pa.table({"x": [1], "y": [2]}), tmp_path / "a.parquet")
+    pq.write_to_dataset(pa.table({"x": [1], "y": [2]}), tmp_path / "folder.parquet")
+    with pytest.raises(InputError, match="leave out :towns"):
+        read(f"{tmp_path / name}:towns")
