@@ -64,7 +64,7 @@ def is_many(points: Any) -> bool:
 
 
 def refuse_overwriting(target: str | None, *inputs: Any) -> None:
-    """Refuse a target that is, under any name, the file behind one of the inputs."""
+    """Refuse a target that is, under any name, a file behind one of the inputs."""
     if target is None or target == "-" or not os.path.exists(target):
         return
     from kdstore.io.files import split_dataset
@@ -79,7 +79,13 @@ def refuse_overwriting(target: str | None, *inputs: Any) -> None:
 
 
 def _files_behind(item: Any) -> Iterator[str]:
-    """Yield the file of a path, or those that an array or the columns of a table are read from."""
+    """Yield the files of a path, or those that an array or the columns of a table are read from."""
+    if is_path(item) and item != "-" and os.path.isdir(folder := os.path.expanduser(item)):
+        from kdstore.io.formats.parquet_folder import files_in
+
+        with suppress(InputError, OSError):  # reading the folder will report it
+            yield from (os.path.join(folder, name) for name in files_in(folder))
+        return
     if is_path(item):
         yield os.fspath(item)
         return

@@ -85,3 +85,12 @@ def test_a_part_of_a_file_that_has_none_is_refused(tmp_path, name):
     pq.write_to_dataset(pa.table({"x": [1], "y": [2]}), tmp_path / "folder.parquet")
     with pytest.raises(InputError, match="leave out :towns"):
         read(f"{tmp_path / name}:towns")
+
+
+def test_a_file_in_an_input_folder_is_never_the_target(tmp_path):
+    (tmp_path / "year=2024").mkdir()
+    pq.write_table(pa.table({"x": [1], "y": [2]}), member := tmp_path / "year=2024" / "a.parquet")
+    (unread := tmp_path / "index.h5").write_bytes(b"other")
+    with pytest.raises(InputError, match="also read as input"):
+        read(tmp_path, target=str(member))
+    assert read(tmp_path, target=str(unread)).rows == 1

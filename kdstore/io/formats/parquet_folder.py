@@ -18,7 +18,7 @@ _LOGS = re.compile(r"_delta_log|\.hoodie|.*\.metadata\.json")  # of Delta Lake, 
 
 def read_folder(folder: str, request: ReadRequest) -> TablePart:
     parts = {}
-    for name in _files(folder, ""):
+    for name in files_in(folder):
         with _naming(name):
             parts[name] = file_part(os.path.join(folder, name), request, _partition_keys(name))
     if not parts:
@@ -57,7 +57,7 @@ def _naming(name: str) -> Iterator[None]:
         raise
 
 
-def _files(folder: str, inner: str) -> Iterator[str]:
+def files_in(folder: str, inner: str = "") -> Iterator[str]:
     """Yield the Parquet files under `inner`, by their paths from `folder`. part.2 comes before part.10."""
     for name in sorted(os.listdir(os.path.join(folder, inner)), key=_natural):
         if _LOGS.fullmatch(name):
@@ -69,7 +69,7 @@ def _files(folder: str, inner: str) -> Iterator[str]:
         if name.startswith(".") or (name.startswith("_") and "=" not in name):
             continue
         if os.path.isdir(path):
-            yield from _files(folder, os.path.join(inner, name))
+            yield from files_in(folder, os.path.join(inner, name))
         elif name.lower().endswith(("parquet", ".pq", ".parq")) or _starts_as_parquet(path):
             yield os.path.join(inner, name)
 
