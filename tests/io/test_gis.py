@@ -14,6 +14,7 @@ from geo_checks import LATS, LONS, NAMES, built, contents, places
 
 import kdstore
 from kdstore.errors import InputError
+from kdstore.io.formats import geojson
 
 KINDS = ["gpkg", "shp", "geojson", "fgb"]
 
@@ -174,3 +175,21 @@ def test_geojson_times_keep_their_zones_and_digits(tmp_path, times, kind, first)
 def test_times_in_a_file_are_as_in_its_frame(tmp_path, kind, zone):
     frame = places().assign(time=pd.to_datetime(["2020-01-01 10:00:00.5", None, None]).tz_localize(zone))
     assert contents(built(saved(frame, tmp_path, kind))) == contents(built(frame))
+
+
+@pytest.mark.parametrize("block_bytes", [1, 7, 1 << 20])
+@pytest.mark.parametrize("odd", [{"type": "feature"}, {"type": "Point"}, {}])
+def test_no_geojson_feature_is_passed_over(tmp_path, monkeypatch, odd, block_bytes):
+    monkeypatch.setattr(geojson, "_BLOCK_BYTES", block_bytes)
+    body = {"geometry": {"type": "Point", "coordinates": [1, 2]}, "properties": {"name": '\\"}],{"features":[{\\'}}
+    path, good = tmp_path / "a.geojson", {"type": "Feature", **body}
+
+    def write(*features):
+        members = {"links": [{}], "features": features, "more": {"features": [{}]}}
+        path.write_text(json.dumps({"type": "FeatureCollection", **members}))
+
+    write(good, good, good)
+    assert len(built(path)) == 3
+    write(good, odd | body, good)
+    with pytest.raises(InputError, match="a.geojson.*only 2 of its 3 features"):
+        built(path)

@@ -24,6 +24,7 @@ from kdstore.io.columns.types import TEXT
 from kdstore.io.formats.arrow import Batch, Columns, arrow_part, streamed
 from kdstore.io.formats.damage import damage_reported
 from kdstore.io.formats.geo_metadata import OWN_KEY, geometry_field
+from kdstore.io.formats.geojson import count_features
 from kdstore.io.model import Cells, OpenFile, TablePart, rows_per_chunk
 from kdstore.io.systems import system_of
 
@@ -72,7 +73,10 @@ def read(opened: OpenFile) -> TablePart:
             geometry_field(_geometry_name(column, fields), column.type, "wkb", crs, " Z" in facts["geometry_type"])
         )
     schema = pa.schema(fields, metadata)
-    columns = streamed(schema, _checked(reader, schema.names, kind), kind)
+    batches = _checked(reader, schema.names, kind)
+    if kind == "GeoJSON":
+        batches = _all_features(batches, count_features(opened.file))
+    columns = streamed(schema, batches, kind)
     texts = [field.name for field in fields if field.type == pa.string()]
     if kind == "GeoJSON":
         times = _starting_with_dates(next(columns.read(texts, request.chunk_bytes), {}))
@@ -117,6 +121,15 @@ def _checked(reader: pa.RecordBatchReader, names: list[str], kind: str) -> Itera
                     )
                     raise InputError(f"column {show(name)} holds text that isn't UTF-8; {fix}") from None
             yield batch.rename_columns(names)
+
+
+def _all_features(batches: Iterator[pa.RecordBatch], features: int) -> Iterator[pa.RecordBatch]:
+    rows = 0
+    for batch in batches:
+        rows += len(batch)
+        yield batch
+    if rows < features:
+        raise InputError(f'only {rows:,} of its {features:,} features can be read; give each one "type": "Feature"')
 
 
 def _source(opened: OpenFile, pyogrio: ModuleType) -> tuple[str, str]:
