@@ -69,6 +69,7 @@ class ReadRequest(NamedTuple):
     first_row: int = 0
     crs: System | None = None  # what the caller says that the system is, over whatever a file does
     skip_invalid: bool = False
+    are_corners: bool = False  # of boxes, which would be other regions once turned into ICRS
     open_index: Callable[[str, ReadRequest], TablePart] | None = None  # reads the path of an index as points
 
 
@@ -132,6 +133,7 @@ class TablePart(NamedTuple):
     access: Sequence[Access] = ()
     marks: Sequence[str] = ()  # those of `MARKS` that it has
     relatives: Sequence[str] = ()  # columns of its format's other variants, which `keep` leaves out of appends too
+    frames: Mapping[str, str] = NOTHING  # of each right ascension that is turned into ICRS, the frame that it was in
     to_icrs: Callable[[Sequence[str], np.ndarray], np.ndarray] | None = None  # given sky coordinates' names and degrees
 
 

@@ -47,6 +47,7 @@ def read(
     known: Meaning = UNDECLARED,
     crs: Any = None,
     skip_invalid: bool = False,
+    are_corners: bool = False,
     open_index: Callable[[str, ReadRequest], TablePart] | None = None,
 ) -> Source:
     """Open `points`: an array, a table, one point, a path, or a list or iterator of those.
@@ -57,6 +58,7 @@ def read(
     `keep_option` is what errors call `keep`, and `first_row` is the number that they give the first row.
     `target` is a file that will be replaced or added to, and so is refused as input.
     `known` is what the index's points mean: the input must agree, and is converted to its units. `crs` overrules files.
+    If the points `are_corners` of boxes, they are refused in any frame of the sky but ICRS.
     A missing coordinate is NaN. That, infinity and ranges are for the caller to check. A `Source` is returned as it is.
     """
     if type(points) is Source:
@@ -84,7 +86,18 @@ def read(
     if system and system.is_geographic and like is None:
         space = space or "earth"
     request = ReadRequest(
-        coords, space, like, chunk_bytes, text, notify, keep_option, first_row, system, skip_invalid, open_index
+        coords,
+        space,
+        like,
+        chunk_bytes,
+        text,
+        notify,
+        keep_option,
+        first_row,
+        system,
+        skip_invalid,
+        are_corners,
+        open_index,
     )
     return _Reader(points, request, keep, ignore, marks, target, known).source(values)
 
@@ -191,6 +204,8 @@ class _Reader:
         if isinstance(part, TablePart):
             part = with_stated_system(part, request)
             layout, rows, single = self._choose(part), part.rows, part.single
+            if request.are_corners and layout.space == "sky" and (frame := part.frames.get((layout.names or ("",))[0])):
+                raise InputError(f"a box runs along the axes of ICRS, but its corners are in the {frame} frame")
         else:
             array = part.array
             if array.shape == (0,) and request.like is not None:

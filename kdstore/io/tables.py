@@ -48,7 +48,8 @@ def table_part(table: Any, chunk_bytes: int) -> TablePart:
     """Return anything that `is_table`, and not `is_arrow`, as a part."""
     if _is_structured(table):
         return structured_part(table, chunk_bytes)
-    columns, units = without_units(columns_by_name(table))
+    given = columns_by_name(table)
+    columns, units = without_units(given)
     single = bool(columns) and all(map(is_scalar, columns.values()))
     if single:
         columns = {name: one_row(value) for name, value in columns.items()}
@@ -62,7 +63,7 @@ def table_part(table: Any, chunk_bytes: int) -> TablePart:
         ):
             yield RawChunk({name: rows_of(column, start, stop) for name, column in wanted.items()})
 
-    return TablePart(list(columns), batches, rows, single=single, units=units)
+    return TablePart(list(columns), batches, rows, single=single, units=units, frames=turned_frames(given, columns))
 
 
 def row_labels(points: Any, coordinates: Collection[str]) -> "Labels | None":
@@ -115,6 +116,15 @@ def without_units(columns: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str,
         columns = plain_columns(columns)
     pairs = {name: _split_column(column) for name, column in columns.items()}
     return {name: bare for name, (bare, _) in pairs.items()}, {name: unit for name, (_, unit) in pairs.items() if unit}
+
+
+def turned_frames(given: Mapping[str, Any], plain: Collection[str]) -> dict[str, str]:
+    """Return the frame that each `plain` right ascension was in, if it came from a position that wasn't in ICRS."""
+    return {
+        f"{name}_ra" if f"{name}_ra" in plain and f"{name}_ra" not in given else "ra": frame
+        for name, column in given.items()
+        if is_astropy(column, "SkyCoord", "BaseCoordinateFrame") and (frame := column.name) != "icrs"
+    }
 
 
 def _split_column(column: Any) -> tuple[Any, str | None]:

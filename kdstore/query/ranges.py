@@ -8,7 +8,6 @@ import numpy as np
 
 from kdstore.common import options
 from kdstore.common.labels import aligned, is_pandas
-from kdstore.common.units import is_astropy
 from kdstore.errors import InputError
 from kdstore.filter.selection import Selection
 from kdstore.io import Chunk, Source
@@ -85,15 +84,12 @@ class RangeRequest:
 
     def corners(self, points: Any, coords: Any, skip_invalid: Any) -> Source:
         """Open one side's corners. They will all be held, so an iterator of frames is listed, to show its labels."""
-        if is_astropy(points, "SkyCoord", "BaseCoordinateFrame") and points.name != "icrs":
-            # Once converted, they would be the corners of another region.
-            raise InputError(f"a box runs along the axes of ICRS, but its corners are in the {points.name} frame")
         if isinstance(points, Iterator) and is_many(points):
             first = list(itertools.islice(points, 1))
             points = itertools.chain(first, points)
             if first and is_pandas(first[0], "DataFrame"):
                 points = [part.copy() if hasattr(part, "copy") else part for part in points]  # it may use one again
-        return read_queries(self._view, points, coords, skip_invalid, screens=False)
+        return read_queries(self._view, points, coords, skip_invalid, screens=False, are_corners=True)
 
     def boxes(self, low: Source, high: Any, coords: Any, skip_invalid: bool) -> Areas:
         high = self.corners(high, coords, skip_invalid)

@@ -150,3 +150,21 @@ def test_a_table_serves_as_values(path):
         assert index.info()["column_units"] == {"flux": "Jy", "speed": "km / s"}
         with pytest.raises(InputError, match="mJy"):
             index.update({"flux": 1 * u.mJy}, ids=[0])
+
+
+@pytest.mark.parametrize("kind", ["table", "list", "fits", "ecsv"])
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_box_corners_in_a_table_are_refused_in_another_frame(sky, tmp_path, kind, by_keyword):
+    def low(frame):
+        table = Table({"at": SkyCoord([20], [0], unit="deg", frame=frame)})
+        if by_keyword:
+            table = Table({"ra": [20.0], "dec": [0.0]}, meta={"RADESYS": frame.upper()})
+        if kind in ("table", "list"):
+            return table if kind == "table" else [table]
+        table.write(tmp_path / f"{frame}.{kind}")
+        return tmp_path / f"{frame}.{kind}"
+
+    high = {"ra": [40], "dec": [30]}
+    assert sky.count_in_box(low("icrs"), high).tolist() == [2]
+    with pytest.raises(InputError, match="(?i)box.*ICRS.*fk4"):
+        sky.in_box(low("fk4"), high)

@@ -38,7 +38,7 @@ def streamed_part(head: Columns, pieces: Callable[[Collection[str]], Iterator[Co
             columns, _ = tables.without_units(piece)
             yield RawChunk({name: columns[name] for name in wanted})
 
-    return TablePart(list(plain), batches, note=note, units=units)
+    return TablePart(list(plain), batches, note=note, units=units, frames=tables.turned_frames(head, plain))
 
 
 def described(

@@ -52,12 +52,17 @@ def _year(equinox: str) -> float | None:
 
 def with_frames(part: TablePart, frames: Mapping[str, Frame]) -> TablePart:
     """Have a part's sky positions converted, given the frame of each column that isn't in ICRS."""
+    frames = {
+        name: frame
+        for name, frame in frames.items()
+        if not (frame.system in _ASTROPY_NAMES and _OF_ANOTHER_FRAME.fullmatch(name))
+    }
     if not frames:
         return part
 
     def to_icrs(names: Sequence[str], degrees: np.ndarray) -> np.ndarray:
         frame = frames.get(names[0])
-        if frame is None or (frame.system in _ASTROPY_NAMES and _OF_ANOTHER_FRAME.fullmatch(names[0])):
+        if frame is None:
             return degrees
         if frame.system not in _ASTROPY_NAMES or (frame.equinox and not _year(frame.equinox)):
             raise InputError(
@@ -68,7 +73,8 @@ def with_frames(part: TablePart, frames: Mapping[str, Frame]) -> TablePart:
 
     known = sorted({str(frame) for frame in frames.values() if frame.system in _ASTROPY_NAMES})
     note = f"{part.note}, sky positions in {' or '.join(known)} become ICRS" if known else part.note
-    return part._replace(to_icrs=to_icrs, note=note)
+    named = {name: str(frame) for name, frame in frames.items()}
+    return part._replace(to_icrs=to_icrs, note=note, frames={**part.frames, **named})
 
 
 def _converted(degrees: np.ndarray, frame: Frame) -> np.ndarray:
