@@ -46,7 +46,7 @@ class Origins:
             return rows
         names = pa.nulls(rows.size, pa.large_string())
         if chunk.file:
-            name = os.fsencode(os.path.basename(chunk.file)).decode(errors="backslashreplace")
+            name = os.fsencode(os.path.basename(os.path.abspath(chunk.file))).decode(errors="backslashreplace")
             self._claim(name, chunk)
             names = from_strings([name]).take(from_numpy(np.zeros(rows.size, np.int64)))
         if rows.columns is None:

@@ -5,6 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 from source_checks import load, saved
 
+import kdstore
 from kdstore.errors import InputError
 from kdstore.io import read
 
@@ -94,3 +95,10 @@ def test_a_file_in_an_input_folder_is_never_the_target(tmp_path):
     with pytest.raises(InputError, match="also read as input"):
         read(tmp_path, target=str(member))
     assert read(tmp_path, target=str(unread)).rows == 1
+
+
+@pytest.mark.parametrize("path", ["../survey", "../survey/", "."])
+def test_a_folder_has_one_name_in_the_source_column(tmp_path, monkeypatch, path):
+    pq.write_to_dataset(pa.table({"x": [1], "y": [2]}), tmp_path / "survey")
+    monkeypatch.chdir(tmp_path / "survey")
+    assert kdstore.build(None, path, source_column="source").get([0])["source"].tolist() == ["survey"]
