@@ -1,6 +1,7 @@
 """Astropy's tables, positions and quantities keep their meaning."""
 
 import astropy.units as u
+import h5py
 import numpy as np
 import pytest
 from astropy.coordinates import FK4, ICRS, AltAz, Angle, EarthLocation, Latitude, Longitude, SkyCoord
@@ -168,3 +169,12 @@ def test_box_corners_in_a_table_are_refused_in_another_frame(sky, tmp_path, kind
     assert sky.count_in_box(low("icrs"), high).tolist() == [2]
     with pytest.raises(InputError, match="(?i)box.*ICRS.*fk4"):
         sky.in_box(low("fk4"), high)
+
+
+def test_tables_datasets_and_indexes_serve_as_chunks_in_one_list(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["points"] = [[2, 4]]
+        file["points"].attrs["scale_factor"] = 0.5
+        chunks = [file["points"], Table({"x": [3], "y": [4]}), kdstore.build(None, [[5, 6]])]
+        assert rows(kdstore.build(None, chunks))["x"] == [1, 3, 5]
+        assert rows(kdstore.build(None, chunks[1:] + chunks[:1]))["x"] == [3, 5, 1]
