@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from kdstore.io import Chunk, Source
+from kdstore.io.declarations import require_unit_of_system
 from kdstore.io.stream import shifted
 from kdstore.space import Space
 from kdstore.space.screening import screened
@@ -35,6 +36,7 @@ class Intake:
             check_capacity(self._live)
             yield Rows(points, ids, self._space.stored_columns(piece)), piece
             budget.progress(Progress("reading", self.next_id - first, source.rows))
+        require_unit_of_system(self._space.layout, source.meaning)
 
     def _pieces(self, chunk: Chunk, budget: Budget, skip_invalid: bool) -> Iterator[Chunk]:
         """Cut up a large array if placing or screening it copies it."""

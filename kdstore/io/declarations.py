@@ -112,6 +112,16 @@ def meaning_of(part: Part, layout: Layout, system: System | None, columns: Seque
     return meaning._replace(period=part.period, scale=part.scale) if layout == part.declared else meaning
 
 
+def require_unit_of_system(layout: Layout, meaning: Meaning) -> None:
+    """Refuse to store points under a system that came late, when their unit was settled as another than its own."""
+    unit = meaning.unit(plane_axes(layout)[0])
+    if meaning.crs and unit and factor(unit, meaning.crs.unit) not in (None, 1):
+        raise InputError(
+            f"the earlier points are in {show(unit)}, but the reference system {show(meaning.crs.name)} is in "
+            f"{show(meaning.crs.unit)}; convert them, and build again"
+        )
+
+
 def _narrowed(facts: Any, names: set[str]) -> Any:
     """Return a format's facts without what their "by_column" says of columns that aren't read."""
     if "by_column" not in facts:

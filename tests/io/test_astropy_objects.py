@@ -178,3 +178,11 @@ def test_tables_datasets_and_indexes_serve_as_chunks_in_one_list(tmp_path):
         chunks = [file["points"], Table({"x": [3], "y": [4]}), kdstore.build(None, [[5, 6]])]
         assert rows(kdstore.build(None, chunks))["x"] == [1, 3, 5]
         assert rows(kdstore.build(None, chunks[1:] + chunks[:1]))["x"] == [3, 5, 1]
+
+
+def test_points_in_kilometres_never_come_under_a_system_in_metres():
+    index = kdstore.build(None, [[500, 4000]] * u.km)
+
+    with pytest.raises(InputError, match="'km'.*UTM zone 10N.*'metre'"):
+        index.append([[500_000, 4_000_000]], crs=32610)
+    assert (len(index), index.crs) == (1, None)
