@@ -14,6 +14,7 @@ from kdstore.changes.steps import Step
 from kdstore.common.messages import listing, show
 from kdstore.common.names import find
 from kdstore.errors import InputError, UnknownKeyError
+from kdstore.io.las_facts import without_extras
 from kdstore.io.model import MAX_COLUMNS
 from kdstore.space.meaning import with_meaning
 from kdstore.store.manifest import Schema
@@ -30,7 +31,10 @@ SORTED_SHARE = 1 / 4  # of the budget, for sorted pieces that wait in memory
 def drop_columns(view: View, names: Iterable[Any]) -> Step:
     dropped = list(dict.fromkeys(_not_a_coordinate(view, view.resolve(name)) for name in names))
     removed = [group for own in view.segments for name in dropped for group in own.updates(view.numbers[name])]
-    return Step(view.schema.without_columns(dropped), removed)
+    schema = view.schema.without_columns(dropped)
+    if schema.header and "las" in schema.header:
+        schema = schema._replace(header={**schema.header, "las": without_extras(schema.header["las"], dropped)})
+    return Step(schema, removed)
 
 
 def _not_a_coordinate(view: View, name: str) -> str:

@@ -9,7 +9,7 @@ by_column   for gps_time its "clock", and for extra bytes their definition, whic
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -72,3 +72,9 @@ def _common_grid(known: list[float] | None, new: list[float] | None, extent: lis
     is_in_reach = max(high - known[1], known[1] - low) < MAX_STEPS * step
     moved = offset + round((Fraction((low + high) / 2) - offset) / step) * step
     return [known[0] if step == scale else float(step), known[1] if is_in_reach else float(moved)]
+
+
+def without_extras(facts: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Return facts that no longer define those columns as extra bytes."""
+    kept = {name: own for name, own in facts["by_column"].items() if name not in names or "clock" in own}
+    return {**facts, "by_column": kept}

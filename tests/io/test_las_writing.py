@@ -205,3 +205,13 @@ def test_an_export_of_a_scan_in_degrees_is_still_on_earth(tmp_path, name, label)
 def test_no_points_make_an_empty_file(tmp_path, name, make):
     assert len(written(kdstore.build(None, make()), tmp_path / name, where="x < 0")) == 0
     assert len(kdstore.build(None, tmp_path / name)) == 0
+
+
+def test_a_dropped_field_does_not_bind_a_new_column_of_its_name(tmp_path, out):
+    source = tile(tmp_path / "a.las", extra=[ExtraBytesParams("height", "i4")], height=[1, 2, 3])
+    kdstore.build(tmp_path / "a.h5", source).close()
+    with kdstore.open(tmp_path / "a.h5", "r+") as index:
+        index.drop_columns("height")
+        index.update({"height": [0.5, 1.5, 2.5]})
+
+    assert written(kdstore.open(tmp_path / "a.h5"), out)["height"].tolist() == [0.5, 1.5, 2.5]
