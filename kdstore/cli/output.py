@@ -65,7 +65,9 @@ def chosen_columns(index: Index, columns: list[str] | None, target: str | None) 
     """Return the columns to write, or None for all."""
     from kdstore.io.output import columns_for
 
-    return None if columns in (None, EVERY) else columns_for(target, columns or (), index._view.space.axes)
+    return (
+        None if columns in (None, EVERY) else columns_for(target, columns or (), index._view.space.axes, index.columns)
+    )
 
 
 def at_least_one(pieces: Iterable[Any], empty: Callable[[], Any]) -> Iterator[Any]:

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from kdstore.common.messages import show
 from kdstore.errors import InputError
-from kdstore.io.model import About, OutputFile
+from kdstore.io.model import MARKS, About, OutputFile
 from kdstore.system import files
 from kdstore.system.access import Access
 from kdstore.system.limits import usable_cores
@@ -28,6 +28,7 @@ class OutputFormat(NamedTuple):
     writer: str | None  # the module of `formats/` with its `write(tables, output)`; None for text
     needs_points: bool = False  # so the coordinates are written, whichever columns are asked for
     has_ids: bool = True  # whether an export leads with them
+    marks: Sequence[str] = ()  # columns that are written too, since the file would otherwise say that they are false
 
 
 _TEXT = OutputFormat((".csv", ".tsv", ".jsonl", ".ndjson"), None)
@@ -37,7 +38,7 @@ _FORMATS = (
     OutputFormat((".geoparquet",), "parquet", needs_points=True),
     OutputFormat((".gpkg",), "geopackage", needs_points=True),
     OutputFormat((".npz",), "npz"),
-    OutputFormat((".las", ".laz"), "las_writer", needs_points=True, has_ids=False),
+    OutputFormat((".las", ".laz"), "las_writer", needs_points=True, has_ids=False, marks=MARKS),
     OutputFormat((".fits", ".fit"), "fits"),
 )
 
@@ -62,9 +63,11 @@ def _extension(path: Path) -> tuple[str, bool]:
     return (Path(path.stem) if compressed else path).suffix.lower(), compressed
 
 
-def columns_for(target: str | None, names: Sequence[str], axes: Sequence[str]) -> list[str]:
+def columns_for(target: str | None, names: Sequence[str], axes: Sequence[str], stored: Sequence[str]) -> list[str]:
     """Return the columns to write, given those that were asked for."""
-    return list(dict.fromkeys([*axes, *names] if output_format(target).needs_points else names))
+    chosen = output_format(target)
+    marks = [name for name in chosen.marks if name in stored]
+    return list(dict.fromkeys([*axes, *names, *marks] if chosen.needs_points else names))
 
 
 def write(

@@ -26,7 +26,7 @@ def export(
     progress: Callable[[Progress], object],
 ) -> int:
     nothing, pieces, done = Records(view, np.empty(0, np.int64)), scan(view, where), 0
-    names = columns_for(target, nothing._names(columns), view.space.axes)
+    names = columns_for(target, nothing._names(columns), view.space.axes, view.columns)
     with_ids = with_ids and output_format(target).has_ids
     if not (names or with_ids):
         raise InputError("with no ids and no columns there is nothing to write")

@@ -215,3 +215,9 @@ def test_a_dropped_field_does_not_bind_a_new_column_of_its_name(tmp_path, out):
         index.update({"height": [0.5, 1.5, 2.5]})
 
     assert written(kdstore.open(tmp_path / "a.h5"), out)["height"].tolist() == [0.5, 1.5, 2.5]
+
+
+def test_withheld_points_stay_marked_whichever_columns_are_chosen(out):
+    kdstore.build(None, [[0, 0, 0], [1, 1, 1]], values={"withheld": [False, True], "a": 1}).export(out, columns=["a"])
+
+    assert list(laspy.read(out).withheld) == [0, 1]
