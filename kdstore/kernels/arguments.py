@@ -14,6 +14,11 @@ LEAF_SIZE = 1 << LEAF_BITS  # slots of a leaf
 MAX_DIM = 64
 MAX_SQUAD = 32  # queries that a nearest-neighbour search moves in step
 RUN = 16  # consecutive regions of a range search that share the top of their walks
+MOST_LANES = 16  # queries in a packet
+MAX_PACKET_K = 128
+PLACES = 2048  # slots of the leaves that a packet can draw its neighbours from
+KEPT_STRIDE = PLACES + 40  # so that a point's coordinates don't compete for one set of the cache
+ZOOMED_EXTENT = 2.0**30  # the middle of what float32 can square
 MAX_DEPTH = 16  # levels of nodes; a tree of 2**32 slots has fewer
 
 # The fields of one row of `Tree.links`.
@@ -201,6 +206,25 @@ class Pools(NamedTuple):
     ids: Array
     squad: int
     capacity: int
+
+
+class PacketRoom(NamedTuple):
+    """One thread's room for a search in packets."""
+
+    bucket: BucketRoom  # to put a block of queries in order
+    log: Array  # (PLACES + MOST_LANES, MOST_LANES) of int32
+    kept_points: Array  # (dim, KEPT_STRIDE)
+    kept_ids: Array
+    rest: Array  # blocks to pass over, and the number to pass over after the next failure
+
+
+class Packing(NamedTuple):
+    """How a batch is searched in packets."""
+
+    block: int  # consecutive queries that are sorted into packets together; a multiple of LEAF_SIZE
+    zoom: float  # a power of two, which brings the trees' extent to about ZOOMED_EXTENT
+    budget: int  # leaves for each query, past which the packets of a block cost more than they save
+    left: Array  # gets the queries that need the general search, each range's from its own start
 
 
 class Regions(NamedTuple):

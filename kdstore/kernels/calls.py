@@ -20,6 +20,8 @@ from kdstore.kernels.arguments import (
     Leaves,
     Metric,
     Nodes,
+    PacketRoom,
+    Packing,
     Pile,
     Pools,
     Regions,
@@ -108,6 +110,12 @@ def copy_points(tree: Forest, slots: np.ndarray, *, points: np.ndarray) -> Call:
 
 def search_nearest(metric: Metric, wanted: Wanted, forest: Forest, batch: Batch, pools: Pools) -> Call:
     return bind("nearest.search_nearest", metric, wanted, forest, len(forest.items), batch, pools)
+
+
+def search_packets(
+    metric: Metric, wanted: Wanted, forest: Forest, batch: Batch, packing: Packing, room: PacketRoom
+) -> Call:
+    return bind("packets.search_packets", metric, wanted, forest, len(forest.items), batch, packing, room)
 
 
 def search_ranges(metric: Metric, forest: Forest, regions: Regions, hits: Hits) -> Call:

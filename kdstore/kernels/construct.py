@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kdstore.kernels.access import link, node_boxes, row_id
+from kdstore.kernels.access import entry_or_own, link, node_boxes, row_id
 from kdstore.kernels.arguments import (
     COUNT,
     FANOUT,
@@ -53,11 +53,11 @@ class Bucket(NamedTuple):
 
 
 @kernel
-def gather(points: Array, rows: Array, count: int, copies: int, bucket: Bucket) -> None:
+def gather(points: Array, rows: Array, first: int, count: int, copies: int, bucket: Bucket) -> None:
     shift = count_bits(copies - 1)
     for position in range(bucket.size):
-        prefetch(at(points, to_int(rows[min(position + 24, count - 1)]) * bucket.dim))
-        row = to_int(rows[min(position >> shift, count - 1)])
+        prefetch(at(points, entry_or_own(rows, first + min(position + 24, count - 1)) * bucket.dim))
+        row = entry_or_own(rows, first + min(position >> shift, count - 1))
         for axis in range(bucket.dim):
             bucket.coordinates[axis * bucket.size + position] = points[row * bucket.dim + axis]
         is_real = position & (copies - 1) == 0 and position >> shift < count
@@ -180,8 +180,8 @@ def left_share(size: int) -> int:
 
 
 @kernel
-def arrange(bucket: Bucket, blocks: Array, spare: Array, order: Array) -> None:
-    """Split the bucket down to leaves, and write the local row for each slot to `order`."""
+def arrange(bucket: Bucket, finest: int, blocks: Array, spare: Array, order: Array) -> None:
+    """Split the bucket down to ranges of `finest`, which is at least half a vector, and write the local row for each slot to `order`."""
     dim = bucket.dim
     for position in range(bucket.size):
         blocks[dim * (bucket.size + LANES) + position] = position
@@ -191,7 +191,7 @@ def arrange(bucket: Bucket, blocks: Array, spare: Array, order: Array) -> None:
     while top:
         top -= 2
         offset, size = pending[top], pending[top + 1]
-        block, divisible = at(blocks, offset), size > LEAF_SIZE
+        block, divisible = at(blocks, offset), size > finest
         axis, low, high = widest_axis(dim, block, size) if divisible else (0, 0, RESOLUTION)
         if high - low < COARSE:
             divisible = quantise(bucket, block, size, spare)
@@ -201,7 +201,7 @@ def arrange(bucket: Bucket, blocks: Array, spare: Array, order: Array) -> None:
                 order[placed + position] = block[dim * (size + LANES) + position]
             placed += size
             continue
-        rank = left_share(size)
+        rank = left_share(size) if size > LEAF_SIZE else size >> 1
         keys = at(block, axis * (size + LANES))
         value, ties, copies = find_split(keys, size, rank, low, high)
         if ties and copies > MANY_TIES:
@@ -270,8 +270,8 @@ def build_bucket(
     first_leaf, leaf_count, copies = place.first_leaf, place.leaves, place.copies
     coordinates, order = room.coordinates, room.order
     bucket = Bucket(dim, leaf_count * LEAF_SIZE, coordinates, room.rows)
-    gather(rows.points, at(rows.order, start), stop - start, copies, bucket)
-    arrange(bucket, room.blocks, room.spare, order)
+    gather(rows.points, rows.order, start, stop - start, copies, bucket)
+    arrange(bucket, LEAF_SIZE, room.blocks, room.spare, order)
 
     for position in range(0 if copies > 1 else stop - start, bucket.size):
         for axis in range(dim if bucket.rows[position] < 0 else 0):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kdstore.common.aligned import aligned_empty
 from kdstore.errors import CorruptIndexError
 from kdstore.store import gate
 from kdstore.store.drafts import CHECKED_BYTES, Draft, Put, as_bytes
@@ -39,7 +40,7 @@ class Group:
     def in_memory(cls, draft: Draft) -> "Group":
         draft = draft._replace(is_for_file=False)
         shapes = draft.shapes_with_checksums()
-        data = {name: _aligned_bytes(shape.nbytes) for name, shape in shapes.items()}
+        data = {name: aligned_empty(shape.nbytes) for name, shape in shapes.items()}
 
         def sink(name: str, offset: int, piece: np.ndarray) -> None:
             data[name][offset : offset + len(piece)] = piece
@@ -107,11 +108,6 @@ class Group:
 
     def _contents(self, without: Collection[str]) -> list[str]:
         return [name for name in self.arrays if name not in CHECKED_BYTES and name not in without]
-
-
-def _aligned_bytes(size: int) -> np.ndarray:
-    room = np.empty(size + CACHE_LINE, np.uint8)
-    return room[-room.ctypes.data % CACHE_LINE :][:size]
 
 
 class Snapshot(NamedTuple):

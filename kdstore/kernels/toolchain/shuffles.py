@@ -8,7 +8,7 @@ from numba.core import cgutils
 
 from kdstore.kernels.toolchain.memory import INT32, Typed, call, primitive
 from kdstore.kernels.toolchain.simd import INT64, Vector, emit_booleans, emit_pick, emit_shuffle, emit_store
-from kdstore.kernels.toolchain.target import target
+from kdstore.kernels.toolchain.target import has_wide_vectors, target
 
 INFINITY = INT64(0x7FF << 52)
 
@@ -41,7 +41,7 @@ def upper_bound_of_rank(_: Any, vector: Any, rank: Any) -> Typed:
 @primitive
 def store_packed(_: Any, pointer: Any, offset: Any, vector: Any, mask: Any) -> Typed | None:
     """Store the lanes whose bit is set in `mask` side by side. A whole vector's room may be overwritten."""
-    has_compress = "+avx512f" in target().features
+    has_compress = has_wide_vectors()
     piece = Vector(vector.element, (512 if has_compress else 256) // vector.element.bitwidth)
 
     def emit(builder: Any, pointer: Any, offset: Any, value: Any, mask: Any) -> None:

@@ -174,6 +174,30 @@ def reinterpret(_: Any, vector: Any, element: Any) -> Typed:
     return result, lambda builder, value, _: builder.bitcast(value, result.code)
 
 
+@primitive
+def repeat(_: Any, scalar: Any, width: Any) -> Typed | None:
+    """Return `width` copies, a constant."""
+    if not isinstance(width, types.IntegerLiteral):
+        return None
+    vector = Vector(types.unliteral(scalar), width.literal_value)
+    return vector, lambda builder, value, _: _widen(builder, value, scalar, vector)
+
+
+@primitive
+def pick(_: Any, table: Any, positions: Any) -> Typed:
+    """Return `table[position]` for each lane."""
+    result = Vector(table.dtype, positions.width)
+
+    def emit(builder: Any, table: Any, positions: Any) -> Any:
+        values = result.code(None)
+        for lane in map(INT32, range(result.width)):
+            place = builder.gep(table, [builder.zext(builder.extract_element(positions, lane), INT64)])
+            values = builder.insert_element(values, builder.load(place, typ=result.code.element), lane)
+        return values
+
+    return result, emit
+
+
 def _loading(pointer: Any, width: Any, conversions: dict[Any, tuple[Any, str]]) -> Typed | None:
     if not isinstance(width, types.IntegerLiteral):
         return None

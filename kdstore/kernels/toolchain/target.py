@@ -11,6 +11,10 @@ class Target(NamedTuple):
     features: str
 
 
+def has_wide_vectors() -> bool:
+    return "+avx512f" in target().features
+
+
 @functools.cache
 def target() -> Target:
     """Return this machine, with another processor if numba's variables name one."""

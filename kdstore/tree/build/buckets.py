@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from kdstore.common.aligned import aligned_empty
 from kdstore.kernels import calls
 from kdstore.kernels.arguments import FANOUT, LEAF_SIZE, LINK_FIELDS, BucketPlace, BucketRoom, BucketRows, Leaves, Nodes
 from kdstore.store.manifest import Shape
@@ -77,16 +78,7 @@ class TreeBuilder:
     def _room(self) -> BucketRoom:
         """Return this thread's working arrays for `construct.build_bucket`."""
         if not hasattr(self._scratch, "room"):
-            slots, dim = max(self._leaves) * LEAF_SIZE, self._dim
-            # The blocks on the way to any leaf add up to less than five times the first, plus their margins.
-            blocks = np.empty((dim + 1) * (5 * slots + 2048), np.int32)
-            self._scratch.room = BucketRoom(
-                coordinates=np.empty(dim * slots),
-                rows=np.empty(slots, np.int64),
-                blocks=blocks[-blocks.ctypes.data % 64 // 4 :],  # from the start of a cache line
-                spare=np.empty(dim * slots),
-                order=np.empty(slots, np.int32),
-            )
+            self._scratch.room = bucket_room(self._dim, max(self._leaves) * LEAF_SIZE)
         return self._scratch.room
 
     def build(self, load: Load, number: int, row_slots: np.ndarray) -> Subtree:
@@ -120,3 +112,10 @@ class TreeBuilder:
         if len(self._sizes) > 1:
             calls.grow_levels(self._top)(0, len(self._sizes))
         return ((name, getattr(self._top, name)) for name in NODE_ARRAYS)
+
+
+def bucket_room(dim: int, slots: int) -> BucketRoom:
+    # The blocks on the way to any leaf add up to less than five times the first, plus their margins.
+    blocks = aligned_empty((dim + 1) * (5 * slots + 2048), np.int32)
+    coordinates, spare = aligned_empty(dim * slots, np.float64), aligned_empty(dim * slots, np.float64)
+    return BucketRoom(coordinates, np.empty(slots, np.int64), blocks, spare, np.empty(slots, np.int32))

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from kdstore.kernels import calls
-from kdstore.kernels.arguments import LEAF_SIZE, MAX_SQUAD, MISSING, Batch, Fixed, Metric, Pools, Wanted
+from kdstore.kernels.arguments import LEAF_SIZE, MAX_SQUAD, MISSING, Batch, Fixed, Metric, Packing, Pools, Wanted
 from kdstore.system.threads import share_out
 from kdstore.tree.grouping import NO_ORDER, spatial_order
 from kdstore.tree.search.arrays import empty_arrays
+from kdstore.tree.search.packets import bind_packets, packing_for
 from kdstore.tree.search.scope import Scope
 from kdstore.tree.segment import Segment
 
 NO_ROWS = np.empty(0, np.int64)
+LEFT = [0]
 WAVE = 1 << 21  # queries put in order at a time
 PROBE_QUERIES = 64
 _ZERO, _ONE = ctypes.c_int64(0), ctypes.c_int64(1)  # converted once
@@ -41,8 +43,27 @@ def _bind(metric: Metric, wanted: Wanted, batch: Batch, forest: calls.Forest) ->
 
 def _run(scope: Scope, metric: Metric, wanted: Wanted, batch: Batch, count: int, workers: int) -> None:
     grain = 1 if 2 * wanted.k > POOLED else MAX_SQUAD
-    bind = functools.partial(_bind, metric, wanted, batch)
-    if share_out(lambda: scope.gated.call(bind), count, workers, grain):
+    packing = packing_for(scope, metric, wanted, batch, count)
+
+    def general(order: np.ndarray) -> calls.Call:
+        return scope.gated.call(functools.partial(_bind, metric, wanted, batch._replace(order=order)))
+
+    def packets_first(packing: Packing) -> calls.Call:
+        in_packets = scope.gated.call(functools.partial(bind_packets, metric, wanted, batch, packing))
+        for_the_rest = functools.cache(lambda: general(packing.left))  # which may never have to be compiled
+
+        def call(start: int, stop: int) -> int:
+            left = in_packets(start, stop)
+            LEFT[0] += left
+            return for_the_rest()(start, start + left) if left > 0 else left
+
+        return call
+
+    if packing is None:
+        outcome = share_out(lambda: general(batch.order), count, workers, grain)
+    else:
+        outcome = share_out(lambda: packets_first(packing), count, workers, packing.block)
+    if outcome:
         raise scope.damaged()
 
 

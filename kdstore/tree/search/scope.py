@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Sequence
 
+import numpy as np
+
 from kdstore.errors import CorruptIndexError
 from kdstore.kernels.arguments import LEAF_SIZE, Tree
 from kdstore.tree.segment import LEAVES_PER_SEEK, Segment
@@ -22,6 +24,11 @@ class Scope:
     @functools.cached_property
     def gated(self) -> GatedTrees:
         return GatedTrees([segment.search_gate for segment in self.segments], self.trees)
+
+    @functools.cached_property
+    def extent(self) -> float:
+        """The longest side of a box around any one segment."""
+        return max(float(np.ptp(segment.bounds, axis=0).max()) for segment in self.segments)
 
     @classmethod
     def live(cls, segments: Sequence[Segment]) -> "Scope":
