@@ -181,7 +181,7 @@ def left_share(size: int) -> int:
 
 @kernel
 def arrange(bucket: Bucket, finest: int, blocks: Array, spare: Array, order: Array) -> None:
-    """Split the bucket down to ranges of `finest`, which is at least half a vector, and write the local row for each slot to `order`."""
+    """Split the bucket down to ranges of `finest`, 8 at least, and write the local row for each slot to `order`."""
     dim = bucket.dim
     for position in range(bucket.size):
         blocks[dim * (bucket.size + LANES) + position] = position

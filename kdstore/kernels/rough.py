@@ -21,20 +21,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kdstore.kernels.access import child_of, leaf_ids, leaf_points, node_boxes, open_children, open_slots
+from kdstore.kernels.access import child_of, leaf_ids, leaf_points, link, node_boxes, open_children, open_slots
 from kdstore.kernels.arguments import (
     DAMAGED,
     FANOUT,
+    FIRST_CHILD,
     KEPT_STRIDE,
     LEAF_SIZE,
     MAX_DEPTH,
     MOST_LANES,
     PLACES,
+    TWIG,
     Array,
     Tree,
 )
 from kdstore.kernels.toolchain.compiler import kernel
-from kdstore.kernels.toolchain.memory import at, local, present
+from kdstore.kernels.toolchain.memory import CACHE_LINE, address, at, first_bit, local, prefetch, present
 from kdstore.kernels.toolchain.networks import ROWS, merge_rows, sort_rows
 from kdstore.kernels.toolchain.simd import (
     Lanes,
@@ -182,9 +184,11 @@ def open_node(packet: Packet, tree: Tree, node: int, gaps: Array, ranks: Array) 
         store(near, (2 * axis + 1) * FANOUT, high)
         gap = maximum(maximum(low, 0.0 - high), 0.0)
         central = multiply_add(gap, gap, central)
-    store(ranks, 0, reinterpret(central, np.int32) & -FANOUT)
+    numbers = local(np.int32, FANOUT)
     for child in range(FANOUT):
-        ranks[child] |= child
+        numbers[child] = child
+    store(ranks, 0, reinterpret(central, np.int32) & -FANOUT | load_narrow(numbers, 0, FANOUT))
+    for child in range(FANOUT):
         total = repeat(np.float32(0), WIDTH)
         for axis in range(packet.dim):
             own = load_narrow(packet.lanes, axis * WIDTH, WIDTH)
@@ -203,30 +207,59 @@ def in_reach(packet: Packet, gaps: Array) -> int:
 
 
 @kernel
+def scan_twig(packet: Packet, tree: Tree, twig: int, gaps: Array, ranks: Array, own_leaf: int, tally: Tally) -> Tally:
+    """Scan the leaves in reach. Until the reaches have drawn in, the nearest goes first; then any order will do."""
+    waiting = open_children(tree, twig) & in_reach(packet, gaps)
+    while waiting and tally.places < PLACES:
+        is_early = tally.merged < 2 * packet.size + ROWS
+        lane = nearest_of(ranks, waiting) if is_early else first_bit(waiting)
+        waiting ^= 1 << lane
+        leaf, _ = child_of(tree, twig, lane)
+        if leaf == DAMAGED:
+            return Tally(0, 0, 0, DAMAGED)
+        if waiting and not is_early:
+            ahead = address(leaf_points(tree, packet.dim, leaf - lane + first_bit(waiting)))
+            for line in range(4 * packet.dim):
+                prefetch(ahead + line * CACHE_LINE)
+        tally = scan(
+            packet, tree, leaf, leaf == own_leaf, Tally(tally.places, tally.logged, tally.merged, tally.steps + 1)
+        )
+        if is_early:
+            waiting &= in_reach(packet, gaps)
+    return tally
+
+
+@kernel
+def nearest_of(ranks: Array, children: int) -> int:
+    return smallest(keep(load_narrow(ranks, 0, FANOUT), children, 0x7FFFFFFF)) & (FANOUT - 1)
+
+
+@kernel
 def walk(packet: Packet, tree: Tree, own_leaf: int, most_steps: int, tally: Tally) -> Tally:
     """Scan every leaf of a tree that some lane can reach: depth first, and the nearest child first."""
-    gaps, ranks = local(np.float32, TRAIL_GAPS), local(np.int32, TRAIL_RANKS)
+    all_gaps, all_ranks = local(np.float32, TRAIL_GAPS), local(np.int32, TRAIL_RANKS)
     nodes, unvisited = local(np.int64, MAX_DEPTH), local(np.int64, MAX_DEPTH)
-    level, child, is_leaf = -1, tree.root, False
+    level, node = 0, tree.root
     while True:
+        if node == DAMAGED or level == MAX_DEPTH:
+            return Tally(0, 0, 0, DAMAGED)
+        gaps, ranks = at(all_gaps, level * FANOUT * WIDTH), at(all_ranks, level * FANOUT)
+        open_node(packet, tree, node, gaps, ranks)
+        nodes[level], unvisited[level] = node, open_children(tree, node)
+        tally = Tally(tally.places, tally.logged, tally.merged, tally.steps + 1)
+        if link(tree.links, node, FIRST_CHILD) == TWIG:
+            tally, level = scan_twig(packet, tree, node, gaps, ranks, own_leaf, tally), level - 1
+        if tally.steps == DAMAGED:
+            return tally
         if tally.steps >= most_steps or tally.places == PLACES:
             return Tally(0, 0, 0, OVERRUN)
-        if child == DAMAGED or level == MAX_DEPTH - 1:
-            return Tally(0, 0, 0, DAMAGED)
-        if is_leaf:
-            tally = scan(packet, tree, child, child == own_leaf, tally)
-        else:
-            level += 1
-            nodes[level], unvisited[level] = child, open_children(tree, child)
-            open_node(packet, tree, child, at(gaps, level * FANOUT * WIDTH), at(ranks, level * FANOUT))
-        tally = Tally(tally.places, tally.logged, tally.merged, tally.steps + 1)
 
-        waiting = unvisited[level] & in_reach(packet, at(gaps, level * FANOUT * WIDTH))
-        while not waiting:
-            level -= 1
-            if level < 0:
-                return tally
-            waiting = unvisited[level] & in_reach(packet, at(gaps, level * FANOUT * WIDTH))
-        lane = smallest(keep(load_narrow(ranks, level * FANOUT, FANOUT), waiting, 0x7FFFFFFF)) & (FANOUT - 1)
-        unvisited[level] = waiting & ~(1 << lane)
-        child, is_leaf = child_of(tree, nodes[level], lane)
+        waiting = 0
+        while level >= 0 and not waiting:
+            waiting = unvisited[level] & in_reach(packet, at(all_gaps, level * FANOUT * WIDTH))
+            level -= waiting == 0
+        if level < 0:
+            return tally
+        lane = nearest_of(at(all_ranks, level * FANOUT), waiting)
+        unvisited[level] = waiting ^ 1 << lane
+        node, level = child_of(tree, nodes[level], lane)[0], level + 1
