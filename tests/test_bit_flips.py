@@ -80,6 +80,7 @@ def calls_for(index):
     return {
         "one nearest": lambda index: index.nearest(points[0] if is_flat else one, 3).ids,
         "nearest": lambda index: everything(index.nearest(many, 3)),
+        "packets": lambda index: index.nearest({axis: np.tile(many[axis], 40) for axis in axes}, 3).ids,
         "filtered": lambda index: index.nearest(many, 3, where="number > 300 and name != 'né 400'").ids,
         "masked": lambda index: index.nearest(many, 2, where=np.arange(index.next_id) % 9 == 0).ids,
         "within": lambda index: everything(index.within(many, radius, sort=True)),

@@ -205,6 +205,7 @@ def every_call(index, path):
     return {
         "nearest": lambda: index.nearest(queries, k=3).to_arrow(),
         "one nearest": lambda: index.nearest(queries[0], k=40).points,
+        "packets": lambda: index.nearest(np.tile(queries, (30, 1)), k=9),
         "filtered": lambda: index.nearest(queries, k=3, where="number > 300 and name != 'a'")["name"],
         "masked": lambda: index.nearest(queries[:2], k=3, where=np.arange(index.next_id) % 2 == 0),
         "within": lambda: index.within(queries, 4, sort=True).to_arrow(),

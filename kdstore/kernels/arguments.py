@@ -223,7 +223,7 @@ class Packing(NamedTuple):
 
     block: int  # consecutive queries that are sorted into packets together; a multiple of LEAF_SIZE
     zoom: float  # a power of two, which brings the trees' extent to about ZOOMED_EXTENT
-    budget: int  # leaves for each query, past which the packets of a block cost more than they save
+    budget: int  # steps for each packet, past which those of a block cost more than they save
     left: Array  # gets the queries that need the general search, each range's from its own start
 
 

@@ -34,6 +34,7 @@ from kdstore.kernels.rough import (
     OFF_CENTRE,
     OVERRUN,
     PLACE,
+    RECENT,
     WIDTH,
     Packet,
     Tally,
@@ -167,7 +168,7 @@ def search_packets(
     packet = Packet(
         dim,
         k,
-        1 if k == 1 else (k + ROWS - 1) & -ROWS,
+        (k + ROWS - 1) & -ROWS,
         local(np.float64, AXES),
         local(np.float64, AXES),
         local(np.float32, QUERY_ROOM),
@@ -178,7 +179,9 @@ def search_packets(
         room.kept_points,
         room.kept_ids,
         local(np.int32, WIDTH),
+        local(np.int64, RECENT),
     )
+    store(packet.recent_twigs, 0, repeat(-1, RECENT))
     limit = key_limit(metric, wanted.max_distance)
     answers = Answers(local(np.float64, QUERY_ROOM), local(np.float64, LIST_ROOM), local(np.int64, LIST_ROOM), limit)
     rows = local(np.int64, WIDTH)

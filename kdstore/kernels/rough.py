@@ -28,6 +28,7 @@ from kdstore.kernels.arguments import (
     FIRST_CHILD,
     KEPT_STRIDE,
     LEAF_SIZE,
+    LEAF_START,
     MAX_DEPTH,
     MOST_LANES,
     PLACES,
@@ -65,6 +66,7 @@ PLACE = PLACES - 1  # the bits of a candidate that hold its place
 NO_CANDIDATE = 0x7F000000
 OVERRUN = -2  # a walk's result if it gives up
 
+RECENT = 64
 AXES = 3  # at most
 LEAF_ROOM, BOX_ROOM, BLOCK_ROOM = AXES * LEAF_SIZE, 2 * AXES * FANOUT, ROWS * WIDTH
 TRAIL_GAPS, TRAIL_RANKS = MAX_DEPTH * FANOUT * WIDTH, MAX_DEPTH * FANOUT
@@ -73,7 +75,7 @@ TRAIL_GAPS, TRAIL_RANKS = MAX_DEPTH * FANOUT * WIDTH, MAX_DEPTH * FANOUT
 class Packet(NamedTuple):
     dim: int
     k: int
-    size: int  # rows of `best` that are kept in order: k, rounded up to whole blocks unless it is 1
+    size: int  # rows of `best` that are kept in order: k, rounded up to whole blocks
     middle: Array
     zooms: Array  # for each axis
     lanes: Array  # (dim, WIDTH): the queries' rough coordinates
@@ -84,6 +86,7 @@ class Packet(NamedTuple):
     kept_points: Array  # by place
     kept_ids: Array
     own_slots: Array  # in `own_leaf`, the slot that each lane may not find
+    recent_twigs: Array  # by the low bits of their numbers: those whose leaves are probably in the cache
 
 
 class Tally(NamedTuple):
@@ -105,23 +108,14 @@ def roughened(packet: Packet, axis: int, values: Lanes) -> Lanes:
 
 @kernel
 def absorb(packet: Packet, start: int, stop: int) -> None:
-    """Merge some rows of the log into the best, and draw in the reaches. Unless k is 1, they are whole blocks."""
-    best, spare = packet.best, packet.size * WIDTH
-    if packet.k == 1:
-        first, second = load_narrow(best, 0, WIDTH), load_narrow(best, WIDTH, WIDTH)
-        for row in range(start, stop):
-            candidates = load_narrow(packet.log, row * WIDTH, WIDTH)
-            first, second = minimum(first, candidates), minimum(second, maximum(first, candidates))
-        store(best, 0, first)
-        store(best, WIDTH, second)
-    else:
-        block = local(np.int32, BLOCK_ROOM)
-        for row in range(start, stop, ROWS):
-            sort_rows(at(packet.log, row * WIDTH), block, WIDTH)
-            for rank in range(0, packet.size - ROWS, ROWS):
-                merge_rows(at(best, rank * WIDTH), block, WIDTH)
-            merge_rows(at(best, spare - BLOCK_ROOM), block, WIDTH)  # apart, since only one row of its rest is needed
-            store(best, spare, minimum(load_narrow(best, spare, WIDTH), load_narrow(block, 0, WIDTH)))
+    """Merge some whole blocks of the log into the best, and draw in the reaches."""
+    best, spare, block = packet.best, packet.size * WIDTH, local(np.int32, BLOCK_ROOM)
+    for row in range(start, stop, ROWS):
+        sort_rows(at(packet.log, row * WIDTH), block, WIDTH)
+        for rank in range(0, packet.size - ROWS, ROWS):
+            merge_rows(at(best, rank * WIDTH), block, WIDTH)
+        merge_rows(at(best, spare - BLOCK_ROOM), block, WIDTH)  # apart, since only one row of its rest is needed
+        store(best, spare, minimum(load_narrow(best, spare, WIDTH), load_narrow(block, 0, WIDTH)))
     kth = reinterpret(load_narrow(best, (packet.k - 1) * WIDTH, WIDTH) | PLACE, np.float32)
     store(packet.reaches, 0, minimum(widened(packet, kth), load_narrow(packet.reaches, 0, WIDTH)))
 
@@ -166,7 +160,7 @@ def scan(packet: Packet, tree: Tree, leaf: int, is_own: bool, tally: Tally) -> T
         for row in range(tally.logged, logged):
             candidates = load_narrow(packet.log, row * WIDTH, WIDTH)
             store(packet.log, row * WIDTH, where(candidates & PLACE == own, NO_CANDIDATE, candidates))
-    merged = logged if packet.k == 1 else logged & -ROWS
+    merged = logged & -ROWS
     absorb(packet, tally.merged, merged)
     return Tally(tally.places + LEAF_SIZE, logged, merged, tally.steps)
 
@@ -209,6 +203,16 @@ def in_reach(packet: Packet, gaps: Array) -> int:
 @kernel
 def scan_twig(packet: Packet, tree: Tree, twig: int, gaps: Array, ranks: Array, own_leaf: int, tally: Tally) -> Tally:
     """Scan the leaves in reach. Until the reaches have drawn in, the nearest goes first; then any order will do."""
+    if packet.recent_twigs[twig & RECENT - 1] != twig:  # the next packets will want the other leaves
+        packet.recent_twigs[twig & RECENT - 1], first = twig, link(tree.links, twig, LEAF_START)
+        start, stop = (
+            address(leaf_points(tree, packet.dim, first)),
+            address(leaf_points(tree, packet.dim, first + FANOUT)),
+        )
+        for line in range(start, stop, CACHE_LINE):
+            prefetch(line)
+        for slot in range(first * LEAF_SIZE, (first + FANOUT) * LEAF_SIZE, CACHE_LINE // 4):
+            prefetch(at(tree.ids, slot))
     waiting = open_children(tree, twig) & in_reach(packet, gaps)
     while waiting and tally.places < PLACES:
         is_early = tally.merged < 2 * packet.size + ROWS
@@ -217,10 +221,6 @@ def scan_twig(packet: Packet, tree: Tree, twig: int, gaps: Array, ranks: Array, 
         leaf, _ = child_of(tree, twig, lane)
         if leaf == DAMAGED:
             return Tally(0, 0, 0, DAMAGED)
-        if waiting and not is_early:
-            ahead = address(leaf_points(tree, packet.dim, leaf - lane + first_bit(waiting)))
-            for line in range(4 * packet.dim):
-                prefetch(ahead + line * CACHE_LINE)
         tally = scan(
             packet, tree, leaf, leaf == own_leaf, Tally(tally.places, tally.logged, tally.merged, tally.steps + 1)
         )

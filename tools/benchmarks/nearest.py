@@ -31,12 +31,15 @@ def data_sets(bench):
     )
     for name, pattern in [("scan", "lone-star.laz"), ("tiles", "tiles/*.laz")]:
         if (points := inputs.scan(bench, pattern)) is not None:
-            yield f"{name} in file order", lambda points=points: (points, points[: bench.size(400_000)]), (1, 8, 50)
+            yield f"real {name} in file order", lambda p=points: (p, p[: bench.size(400_000)]), (1, 8, 20, 40)
+            yield f"real {name}, the other half", lambda p=points: (p[::2].copy(), p[1::2].copy()), (1, 8, 40)
             yield (
-                f"{name} off the surface",
-                lambda points=points: (points, inputs.off_surface(points, bench.size(100_000))),
+                f"real {name} off the surface",
+                lambda p=points: (p, inputs.off_surface(p, bench.size(100_000))),
                 (1, 8),
             )
+    if points is not None:
+        yield "real tiles, each point twice", lambda: (np.repeat(points[::2], 2, axis=0), points[::2].copy()), (1, 8)
     if letter := inputs.letter(bench):
         yield "letter 16-D, 16k", lambda: (letter[0][:16_000], letter[0][16_000:]), (5,)
 
@@ -104,7 +107,7 @@ def own(bench):
             continue
         points = points[: bench.size(len(points))]
         index, trees = bench.stored(points), peers.build_all(points)
-        for k, threads in [(k, threads) for k in (1, 8) for threads in bench.threads]:
+        for k, threads in [(k, threads) for k in (1, 8, 20) for threads in bench.threads]:
 
             def jobs(batch, trees=trees, k=k, threads=threads):
                 return {

@@ -20,14 +20,24 @@ def _by_group(results):
     return dict(sorted(groups.items(), key=lambda item: (order.index(item[0][0]), item[0][1])))
 
 
+def _real_alone(results):
+    """Return the kNN cases on real data again, as groups of their own. Large synthetic sets would flatter the mean."""
+    real = [result for result in results if result.get("case", "").startswith("real ")]
+    return [result | {"group": f"{result['group']}, real data alone"} for result in real if "kNN" in result["group"]]
+
+
 def _times(ratio):
     return f"{ratio:.{2 if ratio < 2 else 1 if ratio < 20 else 0}f}x"
+
+
+def _three_digits(value):
+    return f"{value:,.{max(2 - int(math.log10(abs(value) or 1)), 0)}f}"
 
 
 def summarise(results):
     """Return a Markdown table with each group's mean, and its worst case by name."""
     lines = ["| what | threads | cases | geometric mean | worst | worst case, and its fastest peer |", "|---" * 6 + "|"]
-    for (group, threads), cases in _by_group(results).items():
+    for (group, threads), cases in _by_group(_real_alone(results) + results).items():
         mean = statistics.geometric_mean(ratio for ratio, _ in cases)
         ratio, worst = min(cases, key=lambda case: case[0])
         cells = [group, threads, len(cases), _times(mean), _times(ratio), f"{worst['case']} ({worst['peer']})"]
@@ -68,7 +78,7 @@ def write_page(saved):
         if ratio < 1
     ]
     figures = [
-        f"| {result['figure']} | {result['value']:,.{max(2 - int(math.log10(result['value'])), 0)}f} {result['unit']} |"
+        f"| {result['figure']} | {_three_digits(result['value'])} {result['unit']} |"
         for result in results
         if "figure" in result
     ]

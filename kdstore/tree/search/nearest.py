@@ -17,7 +17,6 @@ from kdstore.tree.search.scope import Scope
 from kdstore.tree.segment import Segment
 
 NO_ROWS = np.empty(0, np.int64)
-LEFT = [0]
 WAVE = 1 << 21  # queries put in order at a time
 PROBE_QUERIES = 64
 _ZERO, _ONE = ctypes.c_int64(0), ctypes.c_int64(1)  # converted once
@@ -54,7 +53,6 @@ def _run(scope: Scope, metric: Metric, wanted: Wanted, batch: Batch, count: int,
 
         def call(start: int, stop: int) -> int:
             left = in_packets(start, stop)
-            LEFT[0] += left
             return for_the_rest()(start, start + left) if left > 0 else left
 
         return call
