@@ -23,6 +23,7 @@ from kdstore.errors import (
 )
 from kdstore.index import Index, build, open
 from kdstore.kernels.arguments import MISSING
+from kdstore.precompile import compile
 from kdstore.results import Matches, Neighbors, Pairs, Records
 from kdstore.tree.build.budget import Progress
 from kdstore.tree.outline import Node
@@ -55,6 +56,7 @@ __all__ = [
     "StorageError",
     "UnknownKeyError",
     "build",
+    "compile",
     "open",
 ]
 

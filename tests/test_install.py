@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import brute
@@ -11,7 +12,8 @@ import numpy as np
 import pytest
 
 import kdstore
-from kdstore.kernels.toolchain import native
+from kdstore.kernels.toolchain import cache, native
+from kdstore.system import lock
 
 TESTS = Path(__file__).parent
 PACKAGE = Path(kdstore.__file__).parent
@@ -23,10 +25,15 @@ import numpy as np
 import kdstore
 from kdstore.kernels.toolchain.native import bind
 logging.basicConfig(stream=sys.stdout, format="%(message).9s")  # one word for each compilation
+logging.root.handlers[0].addFilter(lambda record: record.levelno == logging.INFO)
 logging.getLogger("kdstore.compile").setLevel(logging.INFO)
 """
 INSPECT = 'print(bind("rows.inspect", np.array([1.0, 1e149, 1e151]))(0, 3))\n'
 ANSWER = "5"  # HAS_INVALID and HAS_WIDE
+FIXED = """
+from kdstore.kernels.arguments import Fixed
+print(bind("example.twice", {})(0, 0), "numba" in sys.modules)
+"""
 # Twelve dimensions, so that one compilation of the search covers both the descent and the sweep.
 SEARCHES = """
 from worlds import assert_matches, assert_neighbors, grow
@@ -115,10 +122,11 @@ source.write_text(source.read_text().replace("LARGEST_COORDINATE = 1e150", "LARG
 
 def test_a_damaged_cache_file_is_compiled_again(tmp_path):
     run(tmp_path, INSPECT)
-    (file,) = cached(tmp_path)
-    whole = file.read_bytes()
-    for damaged in (b"", whole[:200] + bytes([whole[200] ^ 1]) + whole[201:]):
-        file.write_bytes(damaged)
+    wholes = {file: file.read_bytes() for file in cached(tmp_path)}
+    assert sorted(file.suffix for file in wholes) == [".ir", ".o"]
+    for is_emptied in (True, False):
+        for file, whole in wholes.items():
+            file.write_bytes(b"" if is_emptied else whole[:200] + bytes([whole[200] ^ 1]) + whole[201:])
         assert run(tmp_path, INSPECT) == ["compiling", ANSWER]
     assert run(tmp_path, INSPECT) == [ANSWER]
 
@@ -137,12 +145,121 @@ def test_a_read_only_install_works_with_nowhere_to_cache(tmp_path, copy):
             folder.chmod(0o755)
 
 
-def test_processes_can_fill_the_cache_at_once(tmp_path):
+def test_a_new_fixed_value_is_folded_in_without_numba(tmp_path, copy):
+    (copy / "kernels" / "example.py").write_text(
+        "from kdstore.kernels.toolchain.compiler import kernel\n"
+        "@kernel\n"
+        "def twice(start, stop, first, pair):\n"
+        "    return 2 * first + pair[1]\n"
+    )
+
+    assert run(tmp_path, FIXED.format("Fixed(3), (0.5, 1)")) == ["compiling", "7", "True"]
+    assert run(tmp_path, FIXED.format("4, (0.5, Fixed(-1))")) == ["compiling", "7", "False"]
+    assert run(tmp_path, FIXED.format("Fixed(0x1234567), (0.5, Fixed(0))")) == ["compiling", "38177486", "False"]
+    if native.target().triple.startswith("x86"):  # where an instruction holds its constant in one piece
+        assert any((2 * 0x1234567).to_bytes(4, "little") in file.read_bytes() for file in cached(tmp_path))
+
+
+def test_processes_that_start_together_compile_once(tmp_path):
     processes = [start(tmp_path, INSPECT) for _ in range(4)]
 
-    assert [words(process)[-1] for process in processes] == [ANSWER] * 4
-    assert len(cached(tmp_path)) == 1
+    assert sorted(word for process in processes for word in words(process)) == [ANSWER] * 4 + ["compiling"]
+    assert sorted(file.suffix for file in cached(tmp_path)) == [".ir", ".o"]
     assert run(tmp_path, INSPECT) == [ANSWER]
+
+
+def test_a_process_killed_while_compiling_leaves_nothing_in_the_way(tmp_path):
+    die = "import os\nfrom kdstore.kernels.toolchain import native\nnative._assembly = lambda *_: os._exit(0)\n"
+    run(tmp_path, die + INSPECT)
+    assert [file.suffix for file in cached(tmp_path)] == [".lock"]
+
+    assert run(tmp_path, INSPECT) == ["compiling", ANSWER]
+    assert sorted(file.suffix for file in cached(tmp_path)) == [".ir", ".o"]
+
+
+def test_a_suspended_process_is_not_waited_for_without_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "PATIENCE_SECONDS", 0.1)
+    (tmp_path / "code.o.lock").touch()
+    with lock.attempt(str(tmp_path / "code.o.lock"), alone=True):
+        assert cache.fetch(tmp_path / "code.o", lambda: b"code", lambda: True) == b"code"
+
+
+def test_only_our_own_long_unused_folders_are_pruned(tmp_path):
+    root, ours = tmp_path / "cache" / "kdstore", f"rows.inspect-{'0' * 16}.o"
+
+    def folder(path, file=ours, days=31):
+        path.mkdir(parents=True)
+        (path / file).touch()
+        os.utime(path, (time.time() - days * 24 * 3600,) * 2)
+        return path / file
+
+    unused, used = folder(root / ("a" * 16)), folder(root / ("b" * 16))
+    cache.read(used)
+    kept = [used, folder(root / ("c" * 16), days=29), folder(root / ("d" * 16), "notes.txt"), folder(root / "mine")]
+    kept.append(folder(tmp_path / "elsewhere"))
+    (root / ("e" * 16)).symlink_to(tmp_path / "elsewhere")
+    run(tmp_path, INSPECT)
+
+    assert not unused.parent.exists()
+    assert [file for file in kept if not file.exists()] == []
+
+
+def test_python_explains_the_wait_once_and_only_if_there_is_one(tmp_path):
+    script = "logging.root.handlers.clear()\n" + INSPECT + INSPECT.replace("1e151]", "1e151], 'f4'")
+    first, second = (start(tmp_path, script).communicate()[1] for _ in range(2))
+
+    assert (first.count("compiling"), first.count("only once"), second.count("compiling")) == (1, 1, 0)
+
+
+def test_after_compile_ordinary_work_waits_for_nothing(tmp_path, rng):
+    work = """
+index = kdstore.open("index.h5", "r+")
+points = np.random.default_rng(1).random((6000, 3))
+index.append(points)
+index.delete([5])
+index.update({"height": 2.5})
+for queries in (points[0], points[:100], points):
+    for k in (1, 3, 16, 40):
+        index.nearest(queries, k)["height"]
+    index.within(queries, 0.01).points
+    index.count_within(queries, 0.01)
+    index.in_box(queries, queries + 0.01)
+index.self_nearest(10)
+index.pairs(0.01)
+kdstore.build(None, points).nearest(points)
+print("done")
+"""
+    kdstore.build(tmp_path / "index.h5", rng.random((100_000, 3))).close()
+    before = (tmp_path / "index.h5").read_bytes()
+    command = "from kdstore.cli import main\nmain(['compile', 'index.h5', 'index.h5'])"
+
+    assert [word for word in run(tmp_path, command) if word != "compiling"] == ["preparing", "3-D", "flat", "ready"]
+    assert (tmp_path / "index.h5").read_bytes() == before
+    assert run(tmp_path, work) == ["done"]
+
+
+@pytest.mark.parametrize(
+    ("points", "options", "stage"),
+    [
+        ({"ra": [1.0], "dec": [2.0]}, {}, "2-D sky"),
+        ([[1.0]], {"period": 3, "dtype": "float32"}, "1-D flat"),
+        ([[1.0] * 12], {"scale": [2] * 12}, "12-D flat"),
+    ],
+)
+def test_compile_takes_an_open_index_of_any_space(points, options, stage):
+    index, heard = kdstore.build(None, points, **options), []
+    kdstore.compile(index, progress=heard.append)
+
+    assert {progress.stage for progress in heard} == {stage} and len(index) == 1
+
+
+def test_compile_refuses_a_missing_index_and_a_cache_that_it_cannot_fill(tmp_path, monkeypatch):
+    with pytest.raises(kdstore.MissingFileError):
+        kdstore.compile(tmp_path / "absent.h5")
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(native, "_cache_folder", lambda: tmp_path / "file" / "kdstore")
+    with pytest.raises(kdstore.StorageError, match="NUMBA_CACHE_DIR"):
+        kdstore.compile()
 
 
 def test_switches_for_debugging_numba_reach_the_users_code_but_not_kernels(tmp_path):

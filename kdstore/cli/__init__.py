@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import kdstore
-from kdstore.cli import changing, inspecting, predicting, searching
+from kdstore.cli import changing, compiling, inspecting, predicting, searching
 from kdstore.cli.console import listening
 from kdstore.cli.failures import failures_reported
 
@@ -46,6 +46,7 @@ class _Program(click.Group):
         inspecting.export,
         inspecting.tree,
         inspecting.plot,
+        compiling.compile,
     ],
 )
 @click.version_option(kdstore.__version__, message="kdstore %(version)s")

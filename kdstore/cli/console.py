@@ -14,7 +14,6 @@ from kdstore.common.messages import harmless
 
 QUIET = "kdstore.quiet"  # keys of the click context's `meta`
 _HELD = "kdstore.notes"
-_COMPILING = "compiling for this processor, which takes a few seconds; it happens only once for each kind of work"
 
 
 def _is_quiet() -> bool:
@@ -66,23 +65,24 @@ class _Listener(logging.Handler):
 @contextmanager
 def listening() -> Iterator[None]:
     """Pass on the library's log lines and warnings while a command runs."""
-    meta, has_compiled = click.get_current_context().meta, False
+    meta = click.get_current_context().meta
     meta[_HELD] = []
 
-    def explain_wait(_: str) -> None:  # from any thread, so without click's context
-        nonlocal has_compiled
-        if not has_compiled and not meta.get(QUIET):
-            warn(_COMPILING)
-        has_compiled = True
+    def explain_wait(line: str) -> None:  # from any thread, so without click's context
+        if not meta.get(QUIET):
+            warn(line)
 
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.showwarning = lambda message, *_, **__: warn(f"warning: {' '.join(str(message).split())}")
-        for name, hear in [("kdstore.files", note), ("kdstore.compile", explain_wait)]:
+        for name, level, hear in [
+            ("kdstore.files", logging.INFO, note),
+            ("kdstore.compile", logging.WARNING, explain_wait),
+        ]:
             logger, listener = logging.getLogger(name), _Listener(hear)
             stack.callback(logger.setLevel, logger.level)
             stack.callback(logger.removeHandler, listener)
-            logger.setLevel(logging.INFO)
+            logger.setLevel(level)
             logger.addHandler(listener)
         yield
     for line in meta[_HELD]:

@@ -1,4 +1,4 @@
-"""Turns a kernel into an object file that needs only the C library to run."""
+"""Turns a kernel into unoptimised LLVM IR, which serves for any `Fixed` values. `backend` does the rest."""
 
 import contextlib
 import importlib
@@ -8,13 +8,12 @@ from typing import Any, TypeVar
 
 import numba
 import numpy as np
-from llvmlite import binding
+from llvmlite import ir
 from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
-from kdstore.kernels.toolchain.target import target
-from kdstore.kernels.toolchain.words import ENTRY, Structs
+from kdstore.kernels.toolchain.words import CONSTANTS, ENTRY, Structs, constants
 
 Function = TypeVar("Function")
 
@@ -22,7 +21,7 @@ Function = TypeVar("Function")
 # exceptions: they would tie the code to numba's runtime.
 _OPTIONS: Any = {"error_model": "numpy", "_nrt": False}
 # numba would optimise each function before it knows any `Fixed` value, and again inside every caller. That is
-# slow, and leaves loops over three axes unrolled for thousands. So it is told not to, and `_emit` does it once.
+# slow, and leaves loops over three axes unrolled for thousands. So it is told not to, and `backend` does it once.
 _INNER: Any = {"_dbg_optnone": True, "no_rewrites": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 # Switches for debugging the user's own numba code. Kernels can't run as Python, and must not be cached with traces.
 _DEBUG_SWITCHES = ("DISABLE_JIT", "DEBUG_JIT", "DEBUGINFO_DEFAULT")
@@ -46,15 +45,16 @@ def _without_debugging() -> Iterator[None]:
 
 
 @_without_debugging()
-def compile_kernel(name: str, signature: Any) -> bytes:
-    """Return object code for the kernel `name`, given arguments as `words.flatten` describes them."""
+def translate(name: str, signature: Any) -> str:
+    """Return IR for the kernel `name`, given arguments as `words.unfixed` describes them."""
     module, function = name.split(".")
     body = getattr(importlib.import_module(f"kdstore.kernels.{module}"), function)
 
     @intrinsic
     def unpack(_: Any, words: Any) -> Any:
         def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-            return _with_constants(builder, builder.load(values[0]), signature)
+            rows = _blank_table(builder, len(constants(signature)))
+            return _with_constants(builder, builder.load(values[0]), signature, rows)
 
         return words.dtype(words), generate
 
@@ -63,7 +63,9 @@ def compile_kernel(name: str, signature: Any) -> bytes:
 
     prototype = types.int64(types.CPointer(_numba_type(signature)), types.int64, types.int64)
     compiled = numba.cfunc(prototype, **_OPTIONS)(entry)
-    return _emit(compiled.inspect_llvm(), compiled.native_name)
+    assembly = re.sub(rf'@("?){re.escape(compiled.native_name)}\1(?=\()', f"@{ENTRY}", compiled.inspect_llvm())
+    # The attributes are changed in the text: llvmlite 0.45 would add them to a function's result instead.
+    return re.sub(r"\boptnone\b", "nounwind", re.sub(r"\bnoinline\b", "alwaysinline", assembly))
 
 
 def _numba_type(signature: Any) -> Any:
@@ -77,33 +79,23 @@ def _numba_type(signature: Any) -> Any:
     return types.BaseTuple.from_types([_numba_type(field) for field in fields], kind)
 
 
-def _with_constants(builder: Any, value: Any, signature: Any) -> Any:
-    """Replace the `Fixed` fields of a loaded argument by constants."""
-    if isinstance(signature, int):
-        return value.type(signature)
+def _blank_table(builder: Any, count: int) -> Iterator[Any]:
+    """Define the table `CONSTANTS`, and return its rows."""
+    table = ir.GlobalVariable(builder.module, ir.ArrayType(ir.ArrayType(ir.IntType(64), 2), count), CONSTANTS)
+    table.initializer = table.value_type(None)
+    table.linkage = "weak"  # may be replaced, so LLVM assumes nothing about the zeros
+    index = ir.IntType(32)
+    return (builder.load(builder.gep(table, [index(0), index(row)])) for row in range(count))
+
+
+def _with_constants(builder: Any, value: Any, signature: Any, rows: Iterator[Any]) -> Any:
+    """Take each int of a loaded argument from the next of `rows` instead, if that says it is fixed."""
+    if signature is int:
+        row = next(rows)
+        is_fixed = builder.trunc(builder.extract_value(row, 0), ir.IntType(1))
+        return builder.select(is_fixed, builder.extract_value(row, 1), value)
     if isinstance(signature, tuple) and signature[0] is not Structs:
         for position, field in enumerate(signature[1:]):
-            part = _with_constants(builder, builder.extract_value(value, position), field)
+            part = _with_constants(builder, builder.extract_value(value, position), field, rows)
             value = builder.insert_value(value, part, position)
     return value
-
-
-def _emit(assembly: str, entry: str) -> bytes:
-    """Keep `entry` and what it calls, optimise that for the processor, and return it as an object file."""
-    # The attributes are changed in the text: llvmlite 0.45 would add them to a function's result instead.
-    assembly = re.sub(r"\boptnone\b", "nounwind", re.sub(r"\bnoinline\b", "alwaysinline", assembly))
-    module = binding.parse_assembly(assembly)
-    for value in [*module.functions, *module.global_variables]:
-        if value.name == entry:
-            value.name = ENTRY
-        elif not value.is_declaration:
-            value.linkage = "internal"
-    triple, cpu, features = target()
-    machine = binding.Target.from_triple(triple).create_target_machine(
-        cpu=cpu, features=features, opt=3, reloc="pic", codemodel="small"
-    )
-    tuning = binding.create_pipeline_tuning_options(speed_level=3)
-    tuning.loop_vectorization = tuning.loop_unrolling = True
-    passes = binding.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
-    return machine.emit_object(module)

@@ -1,13 +1,13 @@
 """Finds a kernel's machine code and calls it, importing numba only if it has to be compiled.
 
 numba's own cache would cost every process half a second of imports and every call two microseconds of
-dispatch, and it misses edits to a callee. So `compiler` turns a kernel into a self-contained object file,
-which is kept on disk under a hash of everything that shaped it, and linked here with llvmlite.
+dispatch, and it misses edits to a callee. So `compiler` turns a kernel into IR, once for its types, and `backend`
+turns that into a self-contained object file for each set of `Fixed` values. Both are kept on disk under a hash of
+everything that shaped them, and the object file is linked here with llvmlite.
 
 A kernel is `function(start, stop, *arguments) -> int`. It runs without the GIL.
 """
 
-import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -16,15 +16,18 @@ import os
 import signal
 import struct
 import threading
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from kdstore.errors import StorageError
+from kdstore.kernels.toolchain import cache
 from kdstore.kernels.toolchain.target import target
-from kdstore.kernels.toolchain.words import ENTRY, flatten
-from kdstore.system import files, signals
+from kdstore.kernels.toolchain.words import ENTRY, flatten, unfixed
+from kdstore.system import signals
 
 log = logging.getLogger("kdstore.compile")
 
@@ -64,24 +67,49 @@ def _cache_folder() -> Path:
     return Path(root, "kdstore", xxhash.xxh3_64_hexdigest(key.encode()))
 
 
+def require_cache() -> None:
+    """Raise unless what this process compiles can be kept for others."""
+    if not cache.is_writable(folder := _cache_folder()):
+        raise StorageError(f"can't keep compiled code in {folder}; set NUMBA_CACHE_DIR to a folder that you can write")
+
+
+def _cache_file(name: str, signature: Any, suffix: str) -> Path:
+    return _cache_folder() / f"{name}-{xxhash.xxh3_64_hexdigest(repr(signature).encode())}{suffix}"
+
+
+def _is_current() -> bool:
+    """Return False after an upgrade, when this process has a mix of two versions and must cache nothing."""
+    return _source_digest() == _IMPORTED_SOURCE
+
+
+@functools.cache
+def _before_first_wait() -> None:
+    log.warning("compiling for this processor, which takes a few seconds; it happens only once for each kind of work")
+    cache.prune(_cache_folder())
+
+
+def _assembly(name: str, types: Any) -> str:
+    def make() -> bytes:
+        from kdstore.kernels.toolchain.compiler import translate
+
+        return zlib.compress(translate(name, types).encode(), level=1)
+
+    return zlib.decompress(cache.fetch(_cache_file(name, types, ".ir"), make, _is_current)).decode()
+
+
 def _object_code(name: str, signature: Any) -> bytes:
-    path = _cache_folder() / f"{name}-{xxhash.xxh3_64_hexdigest(repr(signature).encode())}.o"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:8] == xxhash.xxh3_64_digest(stored[8:]):
-            return stored[8:]
+    def make() -> bytes:
+        from kdstore.kernels.toolchain.backend import object_code
 
-    log.info("compiling %s for this processor", name)
+        log.info("compiling %s for this processor", name)
+        return object_code(_assembly(name, unfixed(signature)), signature)
+
+    path = _cache_file(name, signature, ".o")
+    if code := cache.read(path):
+        return code
+    _before_first_wait()
     with signals.unwinding([signal.SIGINT]):
-        from kdstore.kernels.toolchain.compiler import compile_kernel
-
-        code = compile_kernel(name, signature)
-    with contextlib.suppress(OSError):  # with nowhere to write, each process compiles for itself
-        if _source_digest() == _IMPORTED_SOURCE:  # after an upgrade, this process has a mix of two versions
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with files.writing(path) as file:
-                file.write(xxhash.xxh3_64_digest(code) + code)
-    return code
+        return cache.fetch(path, make, _is_current)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import numpy as np
 from kdstore.kernels.arguments import Fixed
 
 ENTRY = "kdstore_entry"  # the one symbol of a kernel's object file: `int64 (words, start, stop)`
+CONSTANTS = "kdstore_constants"  # a table in its IR, with a row (is fixed, value) for each of `constants`
 
 
 Item = TypeVar("Item", bound=tuple[Any, ...])
@@ -40,3 +41,19 @@ def flatten(value: Any, words: list[int]) -> Any:
         return float
     words.append(value)
     return int(value) if isinstance(value, Fixed) else int
+
+
+def constants(signature: Any) -> list[int | None]:
+    """Return the value of each int in order, or None if it isn't `Fixed`. Those inside `Structs` don't count."""
+    if isinstance(signature, tuple) and signature[0] is not Structs:
+        return [value for field in signature[1:] for value in constants(field)]
+    if isinstance(signature, int):
+        return [signature]
+    return [None] if signature is int else []
+
+
+def unfixed(signature: Any) -> Any:
+    """Return just the types: the signature as it would be with no `Fixed` value."""
+    if isinstance(signature, tuple):
+        return (signature[0], *map(unfixed, signature[1:]))
+    return int if isinstance(signature, int) else signature
