@@ -1,6 +1,7 @@
 """Turns a kernel into unoptimised LLVM IR, which serves for any `Fixed` values. `backend` does the rest."""
 
 import contextlib
+import copy
 import importlib
 import re
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
@@ -27,9 +30,29 @@ _INNER: Any = {"_dbg_optnone": True, "no_rewrites": True, "no_cpython_wrapper": 
 _DEBUG_SWITCHES = ("DISABLE_JIT", "DEBUG_JIT", "DEBUGINFO_DEFAULT")
 
 
+class _Unloaded(JITCodeLibrary):
+    """A function's IR. numba would also make machine code of it, with all that it calls, which would never run."""
+
+    def _finalize_final_module(self) -> None:
+        self._finalize_dynamic_globals()
+        self._finalized = True
+
+    def get_pointer_to_function(self, name: str) -> int:
+        self._ensure_finalized()
+        return 0
+
+
+class _ToIR(Compiler):
+    def define_pipelines(self) -> Any:
+        codegen = copy.copy(self.state.targetctx.codegen())
+        codegen.set_env = lambda *_: None  # it would write to a variable of the loaded code
+        self.state.library = _Unloaded(codegen, self.state.func_id.func_qualname)
+        return super().define_pipelines()
+
+
 def kernel(function: Function) -> Function:
     """Compile `function` into its callers, where `Fixed` arguments fold its branches away."""
-    return numba.njit(**_OPTIONS, **_INNER)(function)
+    return numba.njit(pipeline_class=_ToIR, **_OPTIONS, **_INNER)(function)
 
 
 @contextlib.contextmanager
@@ -62,7 +85,7 @@ def translate(name: str, signature: Any) -> str:
         return body(start, stop, *unpack(words))  # type: ignore[call-arg]
 
     prototype = types.int64(types.CPointer(_numba_type(signature)), types.int64, types.int64)
-    compiled = numba.cfunc(prototype, **_OPTIONS)(entry)
+    compiled = numba.cfunc(prototype, pipeline_class=_ToIR, **_OPTIONS)(entry)
     assembly = re.sub(rf'@("?){re.escape(compiled.native_name)}\1(?=\()', f"@{ENTRY}", compiled.inspect_llvm())
     # The attributes are changed in the text: llvmlite 0.45 would add them to a function's result instead.
     return re.sub(r"\boptnone\b", "nounwind", re.sub(r"\bnoinline\b", "alwaysinline", assembly))
