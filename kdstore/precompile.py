@@ -60,7 +60,7 @@ def _kind_of(index: Index | Path) -> _Kind:
             return _kind_of(opened)
     facts = index.info()
     space = facts["space"]
-    names = [f"c{axis}" for axis in range(index.dim)] if space == "flat" else index.layout.names
+    names = [f"c{axis}" for axis in range(index.dim)] if space == "flat" else facts["coords"]
     return _Kind(space, tuple(names), facts["dtype"], bool(facts["period"]), bool(facts["scale"]))
 
 

@@ -50,7 +50,8 @@ print("exact", "numba" in sys.modules)
 def start(folder, script, **variables):
     """Start Python in `folder`, which holds its cache, and may hold a copy of the package to use."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
-    env = inherited | {"NUMBA_CACHE_DIR": str(folder / "cache"), "PYTHONPATH": str(TESTS)} | variables
+    paths = os.pathsep.join([str(TESTS), str(PACKAGE.parent)])
+    env = inherited | {"NUMBA_CACHE_DIR": str(folder / "cache"), "PYTHONPATH": paths} | variables
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen([sys.executable, "-B", "-c", PRELUDE + script], cwd=folder, env=env, text=True, **pipes)
 
