@@ -14,7 +14,7 @@ from kdstore.io.layout import axis_of
 from kdstore.space import Space, space_of
 from kdstore.space.meaning import meaning_in
 from kdstore.store.groups import Group, Snapshot
-from kdstore.tree.search.nearest import PROBE_QUERIES, Probe
+from kdstore.tree.search.probes import PROBE_QUERIES, Probe
 from kdstore.tree.search.scope import Scope
 from kdstore.tree.segment import SHORT_TEXT, Segment, segments_of
 
@@ -41,10 +41,11 @@ class View:
         self.columns = [name for name in self.schema.columns if name not in self.space.coordinate_columns]
         self.cache: dict[Any, Any] = {}  # for what other modules derive from this commit
         self.probes: dict[Any, list[Probe]] = {}  # idle one-point searches, by their arguments
+        self.key_orders: dict[tuple[Any, ...], list[str]] = {}  # the keys of one-point dicts, in the axes' order
 
     @functools.cached_property
     def probe_shapes(self) -> set[tuple[int, ...]]:
-        """The shapes of query that a `Probe` takes: few enough points that threads and Ctrl-C don't matter."""
+        """The shapes of array that a `Probe` takes unplaced: so few points that threads and Ctrl-C don't matter."""
         space = self.space
         if not self.live or not space.takes_points_as_given:
             return set()

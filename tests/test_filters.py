@@ -202,7 +202,7 @@ def test_the_way_of_filtering_suits_the_batch_and_the_share_that_passes(rng, lim
 
     distances, ids = world.index.nearest(queries, 2, where=f"big < {BIG + limit}")
     assert_neighbors((distances[:9], ids[:9]), world.only((ranks < limit).filled(False)), queries[:9], 2)
-    selected = world.index._view.cache["where"]
+    selected = world.index._view.cache["where"][0]
     assert {name for name in ("masks", "masked_trees", "own_tree") if getattr(selected, name) is not None} == made
 
 

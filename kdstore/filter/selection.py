@@ -1,5 +1,6 @@
 """The points that `where` lets through, and the cheapest way for a search to keep to them."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,8 @@ SPARSE_ONE_IN = 4  # where more points than this pass, the stored boxes are near
 # Both costs are rough. A hit is looked up by id and read from anywhere, whereas a scan reads rows in order.
 SCANNED_ROWS_PER_HIT = 256
 SETUP_HITS = 64  # what starting a lookup costs. It keeps small indexes to the scan, whose result is kept.
+KEPT_FILTERS, KEPT_BYTES = 16, 64 << 20  # for each commit, beside the filter that was used last
+PARSED_BYTES = 32  # roughly, for each character of an expression
 
 
 @dataclass
@@ -45,6 +48,14 @@ class _Selected:
     masks: list[np.ndarray] | None = None
     masked_trees: Scope | None = None
     own_tree: Scope | None = None
+
+    @property
+    def nbytes(self) -> int:
+        arrays = list(self.masks or ())
+        for tree in self.masked_trees.trees if self.masked_trees else ():
+            arrays += [tree.node_masks, tree.open_before]
+        own_bytes = self.own_tree.segments[0].group.nbytes if self.own_tree else 0
+        return PARSED_BYTES * len(self.text or "") + sum(array.nbytes for array in arrays) + own_bytes
 
 
 class Selection:
@@ -126,12 +137,18 @@ class Selection:
 
 
 def _selected_by(text: str, view: View) -> _Selected:
-    """Parse an expression. The last one is kept with what it selected, since callers repeat theirs."""
-    selected: _Selected | None = view.cache.get("where")
-    if selected is None or selected.text != text:
+    """Parse an expression. The last few are kept with what they selected, since callers repeat theirs."""
+    recent: tuple[_Selected, ...] = view.cache.get("where", ())  # newest first; replaced whole, for other threads' sake
+    if recent and recent[0].text == text:
+        return recent[0]
+    selected = next((own for own in recent if own.text == text), None)
+    if selected is None:
         from kdstore.filter.expressions import Expression
 
-        selected = view.cache["where"] = _Selected(text, Expression(text, _lookup_in(view)))
+        selected = _Selected(text, Expression(text, _lookup_in(view)))
+    others = [own for own in recent if own is not selected][:KEPT_FILTERS]
+    totals = itertools.accumulate(own.nbytes for own in others)
+    view.cache["where"] = (selected, *(own for own, total in zip(others, totals, strict=True) if total <= KEPT_BYTES))
     return selected
 
 

@@ -76,6 +76,7 @@ class Tree(NamedTuple):
     ids: Array  # (leaves, LEAF_SIZE) of uint32, less `id_base`; two words each if `wide_ids`
     leaf_masks: Array  # per leaf, a bit for each slot that may be returned; empty if all may
     node_masks: Array  # per node, a bit for each child that has such a slot; empty if unknown
+    open_before: Array  # with `leaf_masks`: for each leaf, and for the end, how many such slots come before it
     root: int
     leaves: int
     id_base: int

@@ -1,6 +1,7 @@
 """The range search behind radius, box, count and pair queries.
 
 It runs twice: once to count each query's hits, and once to write them straight to their place.
+For a single query the second run will do alone, since it stops with DAMAGED where its room ends.
 A group of queries shares one walk down the tree; for pairs, the group is a leaf of stored points.
 """
 
@@ -45,7 +46,7 @@ from kdstore.kernels.arguments import (
 )
 from kdstore.kernels.metric import Span, child_extents, child_gaps, distance_of, keys_of, leaf_measures, measure_limit
 from kdstore.kernels.toolchain.compiler import kernel
-from kdstore.kernels.toolchain.memory import at, count_bits, first_bit, local, prefetch, present
+from kdstore.kernels.toolchain.memory import at, count_bits, first_bit, local, prefetch, present, to_int
 from kdstore.kernels.toolchain.shuffles import store_packed
 from kdstore.kernels.toolchain.simd import Lanes, bits, load, store_some
 from kdstore.kernels.trust import note_node, note_row
@@ -98,10 +99,9 @@ def classify(metric: Metric, tree: Tree, node: int, region: Region, counting: bo
 def count_subtree(tree: Tree, node: int) -> int:
     if not present(tree.leaf_masks):
         return link(tree.links, node, COUNT)
-    total = 0
-    for leaf in range(link(tree.links, node, LEAF_START), min(link(tree.links, node, LEAF_STOP), tree.leaves)):
-        total += count_bits(open_slots(tree, leaf))
-    return total
+    stop = min(link(tree.links, node, LEAF_STOP), tree.leaves)
+    start = min(link(tree.links, node, LEAF_START), stop)
+    return to_int(tree.open_before[stop]) - to_int(tree.open_before[start])
 
 
 @kernel

@@ -19,8 +19,9 @@ from kdstore.common import options
 from kdstore.errors import InputError
 from kdstore.filter.selection import Where
 from kdstore.query.inspection import scan
-from kdstore.query.nearest import NearestRequest, answer_few
+from kdstore.query.nearest import NearestRequest
 from kdstore.query.pairs import PairsRequest
+from kdstore.query.prepared import PLAIN, answer_ball, answer_box, answer_nearest, is_plain
 from kdstore.query.ranges import RangeRequest
 from kdstore.reading import read_queries
 from kdstore.results import Matches, Neighbors, Pairs, Records
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 
 Distance = float | str | SupportsFloat  # a string such as "25km", or a quantity, if the index has a unit
 Result = TypeVar("Result", bound=Records)
-_PLAIN = (float, int)
 
 
 class Searches(Handle):
@@ -50,18 +50,14 @@ class Searches(Handle):
     ) -> Neighbors:
         """Find the `k` nearest points to each query. Each distance is at most `1 + eps` times the true one."""
         view = self._view
-        # Prepared searches are looked up by value, and True equals 1, so only exact types may skip the checks.
         if (
-            where is None
-            and coords is None
+            is_plain(coords, skip_invalid, where, workers)
             and type(k) is int
-            and type(skip_invalid) is bool
-            and type(p) in _PLAIN
-            and type(max_distance) in _PLAIN
-            and type(eps) in _PLAIN
+            and type(p) in PLAIN
+            and type(max_distance) in PLAIN
+            and type(eps) in PLAIN
             and not eps
-            and (workers is None or (type(workers) is int and workers > 0))
-            and (found := answer_few(view, points, k, p, max_distance)) is not None
+            and (found := answer_nearest(view, points, k, p, max_distance)) is not None
         ):
             return found
         return NearestRequest(view, k, p, max_distance, eps, where, workers).answer(
@@ -125,6 +121,10 @@ class Searches(Handle):
         workers: int | None = None,
     ) -> Matches:
         """Find the points within `radius`, one value or one per query. `sort` orders by distance, then id."""
+        if is_plain(coords, skip_invalid, where, workers):
+            found = answer_ball(self._view, points, radius, p, counts=False, sort=sort)
+            if found is not None:
+                return found._read_with(workers)
         request = RangeRequest(self._view, where, workers, sort)
         [balls] = request.balls(request.centres(points, coords, radius, skip_invalid), radius, p, whole=True)
         return request.collect(balls, "iter_within or count_within")
@@ -159,6 +159,10 @@ class Searches(Handle):
         workers: int | None = None,
     ) -> np.ndarray:
         """Count the points within `radius` of each query."""
+        if is_plain(coords, skip_invalid, where, workers):
+            found = answer_ball(self._view, points, radius, p, counts=True)
+            if found is not None:
+                return found
         request = RangeRequest(self._view, where, workers)
         source = request.centres(points, coords, radius, skip_invalid)
         counts = request.count(request.balls(source, radius, p, whole=False))
@@ -176,6 +180,10 @@ class Searches(Handle):
         workers: int | None = None,
     ) -> Matches:
         """Find the points in one box or many. `inf` leaves a side open, and `sort` orders by id."""
+        if is_plain(coords, skip_invalid, where, workers):
+            found = answer_box(self._view, low, high, counts=False, sort=sort)
+            if found is not None:
+                return found._read_with(workers)
         request = RangeRequest(self._view, where, workers, sort)
         boxes = request.boxes(request.corners(low, coords, skip_invalid), high, coords, skip_invalid)
         return request.collect(boxes, "iter_in_box or count_in_box")
@@ -207,6 +215,10 @@ class Searches(Handle):
         workers: int | None = None,
     ) -> np.ndarray:
         """Count the points in each box."""
+        if is_plain(coords, skip_invalid, where, workers):
+            found = answer_box(self._view, low, high, counts=True)
+            if found is not None:
+                return found
         request = RangeRequest(self._view, where, workers)
         lows = request.corners(low, coords, skip_invalid)
         counts = request.count([request.boxes(lows, high, coords, skip_invalid)])

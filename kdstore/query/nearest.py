@@ -13,12 +13,10 @@ from kdstore.kernels.arguments import MISSING
 from kdstore.results import Neighbors
 from kdstore.system.limits import require_room
 from kdstore.tree.search import nearest
+from kdstore.tree.search.probes import NearestProbe
 from kdstore.view import View
 
 PIECE = 1 << 20  # neighbours in one streamed piece
-_FLOAT64 = np.dtype(float)
-MAX_PROBES = 64  # kinds of prepared search that one commit keeps
-MAX_PROBE_K = 256  # past this, preparing a search is a small part of it
 HIT_BYTES = 16  # an id and a distance
 POOL_BYTES = 80  # for each of one query's neighbours, as they are gathered and sorted
 WIDENING = 8  # each try of a filtered search fetches this many times more neighbours
@@ -33,9 +31,9 @@ class NearestRequest:
         self._selection = Selection(view, where, self._workers)
         require_room(POOL_BYTES * self._k, f"{self._k:,} neighbours", "a smaller k, or iter_within")
 
-    def probe(self) -> nearest.Probe:
-        self._view.scope.expect(1, 0)
-        return nearest.Probe(self._view.scope, self._view.space.metric(self._p, self._view.scope.tiny), self._wanted)
+    def probe(self) -> NearestProbe:
+        space, scope = self._view.space, self._view.scope
+        return NearestProbe(scope, space.metric(self._p, scope.tiny), self._wanted, space.point_placer)
 
     def _result(
         self, distances: np.ndarray, ids: np.ndarray, own_ids: np.ndarray | None = None, first: int = 0
@@ -110,32 +108,3 @@ class NearestRequest:
                 nearest.search_own(scope, metric, self._wanted, segment, slab, rows, results, self._workers)
                 if len(slots):
                     yield self._result(*results, segment.ids_at(slots))
-
-
-def answer_few(view: View, points: Any, k: int, p: float, max_distance: Any) -> Neighbors | None:
-    """Answer one or a few plain points through a prepared search, or return None if they need the general path."""
-    if type(points) is not np.ndarray:
-        if type(points) not in (list, tuple) or len(points) != view.space.dim or not all(map(_is_float, points)):
-            return None
-        points = np.array(points, float)
-    if points.shape not in view.probe_shapes or (points.dtype is not _FLOAT64 and points.dtype.char not in "df"):
-        return None
-    try:
-        idle = view.probes[k, p, max_distance]
-    except KeyError:
-        if k > MAX_PROBE_K:
-            return None
-        if len(view.probes) >= MAX_PROBES:
-            view.probes.clear()
-        idle = view.probes[k, p, max_distance] = []
-    try:
-        probe = idle.pop()
-    except IndexError:  # there is none yet, or other threads are using them all
-        probe = NearestRequest(view, k, p, max_distance, 0, None, 1).probe()
-    found = probe.search(points)
-    idle.append(probe)
-    return found and Neighbors(view, found[0], found[1])
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, float) or (type(value) is int and abs(value) <= 2**53)

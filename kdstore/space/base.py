@@ -19,6 +19,7 @@ from kdstore.kernels.arguments import FANOUT, HAS_INVALID, LARGEST_COORDINATE, M
 from kdstore.space.meaning import meaning_in
 from kdstore.store.manifest import Schema
 from kdstore.system.threads import share_out
+from kdstore.tree.search.probes import Placer
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -58,6 +59,8 @@ class Boxes(NamedTuple):
 class Space:
     unit: str | None = None  # of distances, if it is known
     takes_points_as_given: ClassVar[bool] = False  # whether a valid query needs no placing
+    takes_bare_points: ClassVar[bool] = True  # whether coordinates may come without names
+    has_exact_boxes: ClassVar[bool] = True  # whether the tree alone decides what is in a box
 
     def __init__(self, schema: Schema) -> None:
         self.name, self.dim, self.dtype = schema.space, schema.dim, schema.dtype
@@ -92,6 +95,14 @@ class Space:
         return Targets(
             points, any(part.tiny for part in parts), np.concatenate(skipped) if len(skipped) > 1 else NO_ROWS
         )
+
+    @abstractmethod
+    def point_placer(self, target: np.ndarray) -> Placer:
+        """Return a function that places one query in `target`, as `place` would, unless it is invalid or tiny."""
+
+    def box_placer(self, target: np.ndarray) -> Placer:
+        """Return the same for a box's low corner and then its high one, as `boxes` would place them."""
+        return lambda _: False
 
     def stored_columns(self, chunk: Chunk) -> "pa.Table | None":
         """Return a chunk's columns, led by `coordinate_columns`."""

@@ -1,6 +1,7 @@
 """Flat space: 1 to 64 open axes, under any Minkowski norm."""
 
 import math
+import struct
 from typing import ClassVar
 
 import numpy as np
@@ -17,14 +18,16 @@ from kdstore.kernels.arguments import (
     HAS_WIDE,
     LARGEST_COORDINATE,
     MANHATTAN,
+    SMALLEST_ORDINARY,
     TINY,
     Fixed,
     Metric,
 )
 from kdstore.kernels.calls import fixed_dim
-from kdstore.space.base import Boxes, Placed, Space, check_finite, refuse
+from kdstore.space.base import OPEN, Boxes, Placed, Space, check_finite, refuse
 from kdstore.space.meaning import distance_unit
 from kdstore.store.manifest import Schema
+from kdstore.tree.search.probes import Placer
 
 SMALL_SCALE = 2.0**-20  # below this, the scaled offset between two ordinary coordinates may underflow when squared
 _NORMS = {None: BOX, 1.0: MANHATTAN, 2.0: EUCLIDEAN, math.inf: CHEBYSHEV}
@@ -53,6 +56,31 @@ class Flat(Space):
                 is_wide = points.astype(np.float32) != points
             refuse(chunk, is_wide, self._float32_rule, 'use dtype="float64" (--dtype float64)')
         return Placed(points, bool(found & HAS_TINY))
+
+    def point_placer(self, target: np.ndarray) -> Placer:
+        largest = float(LARGEST_COORDINATE / self.scale.max(initial=1))
+        write, memory = struct.Struct(f"{self.dim}d").pack_into, target.data
+
+        def place(point: list[float]) -> bool:
+            for value in point:
+                if not SMALLEST_ORDINARY <= abs(value) <= largest and value != 0:
+                    return False
+            write(memory, 0, *point)
+            return True
+
+        return place
+
+    def box_placer(self, target: np.ndarray) -> Placer:
+        dim, write, memory = self.dim, struct.Struct(f"{2 * self.dim}d").pack_into, target.data
+
+        def place(corners: list[float]) -> bool:
+            for axis in range(dim):
+                if not -OPEN < corners[axis] <= corners[dim + axis] < OPEN:
+                    return False
+            write(memory, 0, *corners)
+            return True
+
+        return place
 
     def wrap(self, points: np.ndarray) -> np.ndarray:
         """Return points as they would be stored."""

@@ -8,6 +8,7 @@ import numpy as np
 from kdstore.io import Chunk
 from kdstore.space.base import OPEN, Boxes, Placed, check_finite, inspect, spans_period
 from kdstore.space.flat import Flat
+from kdstore.tree.search.probes import Placer
 
 
 class Periodic(Flat):
@@ -28,7 +29,46 @@ class Periodic(Flat):
                 column[outside] = np.where(inside == length, 0, inside)  # a tiny negative rounds up to the period
         return wrapped
 
+    def _wrapping_axes(self) -> list[tuple[int, float]]:
+        return [(axis, length) for axis, length in enumerate(self.period.tolist()) if length < math.inf]
+
+    def point_placer(self, target: np.ndarray) -> Placer:
+        place_flat, axes = super().point_placer(target), self._wrapping_axes()
+
+        def place(point: list[float]) -> bool:
+            if not place_flat(point):
+                return False
+            for axis, length in axes:
+                if not 0 <= point[axis] < length:
+                    point[axis] = _wrapped(point[axis], length)
+                    if not place_flat(point):
+                        return False
+            return True
+
+        return place
+
+    def box_placer(self, target: np.ndarray) -> Placer:
+        place_flat, axes, dim = super().box_placer(target), self._wrapping_axes(), self.dim
+
+        def place(corners: list[float]) -> bool:
+            if not place_flat(corners):
+                return False
+            for axis, length in axes:
+                low, high = corners[axis], corners[dim + axis]
+                if low < 0 or high >= length:
+                    if float(high) - low >= length:
+                        return False
+                    target[axis], target[dim + axis] = _wrapped(low, length), _wrapped(high, length)
+            return True
+
+        return place
+
     def boxes(self, low: Chunk, high: Chunk) -> Boxes:
         lows, highs, _ = self._corners(low, high, wraps=self.period < math.inf)
         is_whole = spans_period(lows, highs, self.period)
         return Boxes(np.where(is_whole, -OPEN, self.wrap(lows)), np.where(is_whole, OPEN, self.wrap(highs)))
+
+
+def _wrapped(value: float, length: float) -> float:
+    """`Periodic.wrap` for one coordinate. The second step is for a tiny negative, which rounds up to the period."""
+    return value % length % length

@@ -16,6 +16,7 @@ from kdstore.space.base import Boxes, Placed, Space, check_finite, refuse, spans
 from kdstore.space.degrees import DegreeBoxes, enclose, normal_longitudes
 from kdstore.store.manifest import Schema
 from kdstore.system.threads import share_out
+from kdstore.tree.search.probes import Placer
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -28,6 +29,8 @@ class Sphere(Space):
     radius: ClassVar[float]  # the distance that one radian covers
     latitude_axis: ClassVar[int]
     west: ClassVar[float]  # the longitude at which a map starts
+    takes_bare_points: ClassVar[bool] = False
+    has_exact_boxes: ClassVar[bool] = False
 
     def __init__(self, schema: Schema) -> None:
         super().__init__(schema)
@@ -45,6 +48,20 @@ class Sphere(Space):
                 is_past = ~self.is_valid(chunk.points) & (np.arange(2) == axis)
                 refuse(chunk, is_past, f"in {show(self.axes[axis])} must be from {low} to {high} degrees")
         return Placed(self.unit_vectors(chunk.points, workers), tiny=False)
+
+    def point_placer(self, target: np.ndarray) -> Placer:
+        degrees, (first, second) = np.empty(2), self._limits
+        angles: Any = degrees.data
+        call = calls.unit_vectors(degrees, self.latitude_axis, vectors=target)
+
+        def place(point: list[float]) -> bool:
+            if not (first[0] <= point[0] <= first[1] and second[0] <= point[1] <= second[1]):
+                return False
+            angles[0], angles[1] = point
+            call(0, 1)
+            return True
+
+        return place
 
     def unit_vectors(self, degrees: np.ndarray, workers: int = 1) -> np.ndarray:
         vectors = np.empty((len(degrees), 3))
@@ -85,7 +102,8 @@ class Sphere(Space):
         west = np.where(is_whole, -np.inf, normal_longitudes(lows[:, around]))
         east = np.where(is_whole, np.inf, normal_longitudes(highs[:, around]))
         degrees = DegreeBoxes(lows[:, up], highs[:, up], west, east, up)
-        return Boxes(*enclose(degrees), exact=degrees)
+        is_globe = is_whole & (degrees.south <= -90) & (degrees.north >= 90)
+        return Boxes(*enclose(degrees), exact=None if is_globe.all() else degrees)
 
     def exponent(self, p: Any) -> float:
         if (p := super().exponent(p)) != 2:

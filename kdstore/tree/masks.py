@@ -19,6 +19,13 @@ def count_open(masks: np.ndarray) -> int:
     return int(np.bitwise_count(masks).sum(dtype=np.int64))
 
 
+def open_before(masks: np.ndarray) -> np.ndarray:
+    """Return how many slots are open before each leaf, and then in all. With no masks, it is empty too."""
+    counts = np.zeros(len(masks) + bool(len(masks)), np.uint32)
+    np.cumsum(np.bitwise_count(masks), dtype=np.uint32, out=counts[1:])
+    return counts
+
+
 def leaves_of(slab: slice) -> slice:
     """Return the leaves that a range of slots covers whole."""
     return slice(slab.start // LEAF_SIZE, slab.stop // LEAF_SIZE)

@@ -16,7 +16,7 @@ from kdstore.kernels.arguments import DAMAGED, FIRST_CHILD, GATED_ARRAYS, LEAF_B
 from kdstore.store import columns
 from kdstore.store.groups import Group
 from kdstore.system.threads import share_out
-from kdstore.tree.masks import is_open, leaves_of, listed_slots, unpack_masks
+from kdstore.tree.masks import is_open, leaves_of, listed_slots, open_before, unpack_masks
 from kdstore.tree.rows import Rows
 from kdstore.tree.trust import SEARCHED_ARRAYS, TRUSTED, GatedTrees, TreeGate
 
@@ -77,6 +77,7 @@ class Segment:
             ids=arrays["ids"].view(np.uint32),
             leaf_masks=leaf_masks,
             node_masks=node_masks,
+            open_before=open_before(leaf_masks),
             root=self.root,
             leaves=self.leaves,
             id_base=self.ids.start,

@@ -18,6 +18,7 @@ MODULES = (
     "tables",
     "learning",
     "latency",
+    "cliffs",
     "commands",
     "formats_las",
     "formats_geo",

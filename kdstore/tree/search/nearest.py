@@ -1,9 +1,7 @@
-"""Runs the nearest-neighbour kernel: over a batch, over the stored points, or for one point at a time."""
+"""Runs the nearest-neighbour kernel: over a batch, or over the stored points."""
 
-import ctypes
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -18,8 +16,6 @@ from kdstore.tree.segment import Segment
 
 NO_ROWS = np.empty(0, np.int64)
 WAVE = 1 << 21  # queries put in order at a time
-PROBE_QUERIES = 64
-_ZERO, _ONE = ctypes.c_int64(0), ctypes.c_int64(1)  # converted once
 POOLED = 1 << 15  # candidates that a squad may hold, so that they stay in the cache
 PATIENCE = 32  # leaves beyond k that a query visits alone, before it is taken to prune badly
 OWN_SLAB_BYTES = 16 << 20
@@ -118,29 +114,3 @@ def _whole_leaves(is_live: np.ndarray) -> np.ndarray:
 def own_slabs(segment: Segment, k: int) -> Iterator[slice]:
     """Cut a segment into slabs whose neighbours take a bounded amount of memory."""
     return segment.slabs(OWN_SLAB_BYTES / (1 + k / 2))
-
-
-class Probe:
-    """A search for a few points, with everything but the points prepared. For one thread at a time."""
-
-    def __init__(self, scope: Scope, metric: Metric, wanted: Wanted) -> None:
-        self._queries = np.empty((PROBE_QUERIES, metric.dim))
-        self._distances, self._ids = blank_results(scope, PROBE_QUERIES, wanted.k)
-        self._first = self._queries[0], self._distances[0], self._ids[0]
-        batch = Batch(self._queries, NO_ORDER, NO_ROWS, Fixed(-1), self._distances, self._ids, unchecked=1)
-        self._watch = scope.gated.new_watch()
-        self._call: Any = _bind(metric, wanted, batch, self._watch.forest)
-        self._checked, self._unsure = self._watch.checked(self._call), self._watch.unsure
-
-    def search(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        """Return (distances, ids), or None if anything is unusual and needs the general search."""
-        if points.ndim == 1:
-            query, distances, ids = self._first
-            query[...] = points
-            outcome = self._call(_ZERO, _ONE)
-            if self._unsure[0]:  # as `_checked` does, without the cost of another call
-                self._watch.admit()
-            return None if outcome else (distances.copy(), ids.copy())
-        count = len(points)
-        self._queries[:count] = points
-        return None if self._checked(0, count) else (self._distances[:count].copy(), self._ids[:count].copy())

@@ -33,14 +33,19 @@ class Found(NamedTuple):
 
     def sort(self, workers: int) -> None:
         """Order each query's hits by distance, then id."""
-        room = int(np.diff(self.offsets).max(initial=0)) + 2 * LEAF_SIZE
+        most = int(np.diff(self.offsets).max(initial=0))
         distances = NO_FLOATS if self.distances is None else self.distances
 
         def make_call() -> Call:
-            pile = Pile(np.empty(room), np.empty(room, np.int64), np.empty(room), np.empty(room, np.int64))
-            return calls.sort_matches(self.offsets, pile, distances=distances, ids=self.ids)
+            return calls.sort_matches(self.offsets, pile_for(most), distances=distances, ids=self.ids)
 
         share_out(make_call, len(self.offsets) - 1, workers, grain=1)
+
+
+def pile_for(hits: int) -> Pile:
+    """Return room to sort that many hits in."""
+    room = hits + 2 * LEAF_SIZE
+    return Pile(np.empty(room), np.empty(room, np.int64), np.empty(room), np.empty(room, np.int64))
 
 
 def offsets_of(counts: np.ndarray) -> np.ndarray:

@@ -1,0 +1,137 @@
+"""One point a call: probes answer as brute force does, and as the general path does."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import brute
+import numpy as np
+import pytest
+from worlds import INF, assert_matches, assert_neighbors, grow, scatter
+
+import kdstore
+from kdstore.filter import selection
+from kdstore.query import calls
+from kdstore.tree.search.probes import PROBE_HITS
+
+PERIODS = [None, [1.0, INF]]
+
+
+def outcome(call):
+    try:
+        found = call()
+    except kdstore.KDStoreError as error:
+        return type(error), str(error)
+    arrays = [getattr(found, name, None) for name in ("offsets", "ids", "distances")]
+    if isinstance(found, np.generic | np.ndarray):
+        arrays = [found]
+    return type(found), [None if own is None else (own.dtype, own.shape, own.tobytes()) for own in arrays]
+
+
+def assert_as_general(monkeypatch, method, *arguments, **options):
+    prepared = outcome(lambda: method(*arguments, **options))
+    with monkeypatch.context() as patch:
+        patch.setattr(calls, "is_plain", lambda *_: False)
+        assert prepared == outcome(lambda: method(*arguments, **options)), (method, arguments, options)
+
+
+def forbid_general(monkeypatch):
+    monkeypatch.setattr(calls, "RangeRequest", None)
+    monkeypatch.setattr(calls, "NearestRequest", None)
+
+
+def globe(rng):
+    points = rng.uniform([-90, -180], [90, 180], (3000, 2))
+    return grow(rng, points, table=lambda rows: {"lat": points[rows, 0], "lon": points[rows, 1]})
+
+
+@pytest.mark.parametrize("period", PERIODS)
+def test_one_point_matches_brute_force(monkeypatch, rng, period):
+    world = grow(rng, scatter(rng, 3000, 2), period=period)
+    forbid_general(monkeypatch)
+    for query, radius in zip(scatter(rng, 40, 2), rng.uniform(0, 0.6, 40), strict=True):
+        found = world.index.within(query, radius, sort=True)
+        assert_matches(found, world, query, radius, period=period)
+        assert world.index.count_within(query.tolist(), radius) == len(found)
+        assert_neighbors([own[None] for own in world.index.nearest(query)], world, query, 1, period=period)
+        expected = brute.in_box(world.points, query, query + radius, ids=world.ids, period=period)
+        assert world.index.in_box(query, query + radius, sort=True).ids.tolist() == expected.tolist()
+        assert world.index.count_in_box(query, query + radius) == len(expected)
+    assert len(world.index._view.probes) == 5  # however many radii there were
+
+
+def test_one_point_on_earth_matches_brute_force(monkeypatch, rng):
+    world, sphere = globe(rng), brute.EARTH_RADIUS
+    forbid_general(monkeypatch)
+    for lat, lon in rng.uniform([-90, -360], [90, 720], (20, 2)).tolist():
+        for query in ({"lat": lat, "lon": lon}, {"longitude": lon, "latitude": lat}):
+            assert_matches(world.index.within(query, 2e6, sort=True), world, [lat, lon], 2e6, sphere=sphere)
+            assert_neighbors([own[None] for own in world.index.nearest(query)], world, [lat, lon], 1, sphere=sphere)
+
+
+@pytest.mark.parametrize("period", PERIODS)
+def test_odd_arguments_fare_as_on_the_general_path(monkeypatch, rng, period):
+    index = grow(rng, scatter(rng, 2 * PROBE_HITS, 2), period=period).index
+    points = [[value, 0.5] for value in (0, -0.0, 1, -1e-20, -7.25, 1e150, 1e151, np.nan, INF, True, 2**53 + 1)]
+    for point in [*points, [0.5], np.float32([0.1, 0.2]), {"y": 0.25, "x": 0.5}, {"a": 0.25, "b": 0.5}]:
+        assert_as_general(monkeypatch, index.nearest, point)
+        for radius in (0, -0.0, 0.1, INF, -1, np.nan, True, "0.1"):
+            assert_as_general(monkeypatch, index.within, point, radius)
+            assert_as_general(monkeypatch, index.count_within, point, radius)
+        for other in ([0.75, 0.6], [1.0, 0.6], [3.0, 3.0], [INF, INF]):
+            assert_as_general(monkeypatch, index.in_box, point, other)
+            assert_as_general(monkeypatch, index.count_in_box, point, other)
+    for options in ({"p": 0.5}, {"p": True}, {"p": None}, {"sort": 1}, {"sort": "no"}, {"workers": 0}):
+        assert_as_general(monkeypatch, index.within, [0.5, 0.5], 0.1, **options)
+
+
+def test_odd_points_on_earth_fare_as_on_the_general_path(monkeypatch, rng):
+    index = globe(rng).index
+    points = [{"lat": lat, "lon": lon} for lat, lon in [(90, 0), (91, 0), (0, -999), (np.nan, 0), (1e-200, 0)]]
+    for point in [*points, [1.0, 2.0], {"lat_rad": 0.5, "lon_rad": 0.25}, {"ra": 1.0, "dec": 2.0}, {1: 1.0, 2: 2.0}]:
+        assert_as_general(monkeypatch, index.nearest, point)
+        assert_as_general(monkeypatch, index.within, point, 1e6)
+        assert_as_general(monkeypatch, index.within, point, 1e6, p=1)
+
+
+def test_threads_get_their_own_answers(rng):
+    world, queries = grow(rng, scatter(rng, 3000, 2)), scatter(rng, 400, 2)
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(lambda query: world.index.within(query, abs(query[0]) / 4, sort=True), queries))
+    for query, found in zip(queries, answers, strict=True):
+        assert_matches(found, world, query, abs(query[0]) / 4)
+
+
+def test_a_probe_refuses_a_damaged_page(monkeypatch, path, rng):
+    points = rng.random((20_000, 2))
+    kdstore.build(path, points).close()
+    stored = bytearray(path.read_bytes())
+    stored[stored.index(points[7, 0].tobytes())] ^= 1
+    path.write_bytes(stored)
+    forbid_general(monkeypatch)
+    with kdstore.open(path) as index:
+        for call in (index.within, index.count_within) * 2:
+            with pytest.raises(kdstore.CorruptIndexError):
+                call(points[7], 0.001)
+
+
+def test_the_whole_globe_holds_every_live_point(rng):
+    world = globe(rng)
+    low, high = {"lat": -90, "lon": -180}, {"lat": 90, "lon": 180}
+    assert world.index.count_in_box(low, high) == len(world.ids)
+    assert world.index.in_box(low, high, sort=True).ids.tolist() == world.ids.tolist()
+    assert world.index.count_in_box(low, {"lat": 80, "lon": 180}) == (world.points[:, 0] <= 80).sum()
+
+
+def test_recent_filters_are_kept_within_a_bound(monkeypatch, rng):
+    world, query = grow(rng, scatter(rng, 3000, 2)), scatter(rng, 1, 2)
+
+    def use(limit):
+        found = world.index.nearest(query, where=f"id < {limit}")
+        assert_neighbors(found, world.only(np.arange(3000) < limit), query, 1)
+        return world.index._view.cache["where"]
+
+    first = use(10)[0]
+    use(20)
+    assert use(10)[0] is first
+    assert max(len(use(limit)) for limit in range(30, 60)) == selection.KEPT_FILTERS + 1
+    monkeypatch.setattr(selection, "KEPT_BYTES", 2 * first.nbytes)
+    assert len(use(99)) == 3

@@ -1,0 +1,101 @@
+"""One point a call on every space, and calls that are easily far slower than their neighbours."""
+
+import functools
+
+import numpy as np
+from scipy.spatial import cKDTree
+
+from benchmarks import inputs
+from kdstore.space.sphere import EARTH_RADIUS
+
+ONE_POINT = "one point a call"
+
+
+def _loop(call, queries):
+    return lambda: [call(query) for query in queries]
+
+
+def _same_ids(ours, _, theirs):
+    assert [sorted(found.ids.tolist()) for found in ours] == [sorted(ids) for ids in theirs]
+
+
+def _same_nearest(ours, _, theirs):
+    assert [found.ids[0] for found in ours] == [found[1] for found in theirs]
+
+
+def _same_counts(ours, _, theirs):
+    np.testing.assert_array_equal(ours, theirs)
+
+
+def _race_points(bench, space, index, queries, radius, tree, their_queries, their_radius):
+    ball = functools.partial(tree.query_ball_point, r=their_radius)
+    for name, ours, theirs, check in [
+        ("nearest", index.nearest, tree.query, _same_nearest),
+        ("within", lambda query: index.within(query, radius), ball, _same_ids),
+        (
+            "count_within",
+            lambda query: index.count_within(query, radius),
+            functools.partial(ball, return_length=True),
+            _same_counts,
+        ),
+    ]:
+        if (name, space) != ("nearest", "flat"):  # latency.py has that, with more peers
+            peers = {"SciPy": _loop(theirs, their_queries)}
+            bench.race(ONE_POINT, f"{name}, {space}", 1, _loop(ours, queries), peers, check)
+
+
+def flat_points(bench):
+    """SciPy has no boxes, so it gets each as a ball of the maximum norm."""
+    if not bench.wants(ONE_POINT):
+        return
+    points, queries = inputs.uniform(bench.size(1_000_000), 3), list(inputs.uniform(2000, 3, seed=1))
+    boxes = [(query - 0.012, query + 0.012) for query in queries]
+    for space, period in [("flat", None), ("periodic", 1.0)]:
+        index, tree = bench.stored(points, f"{space}.h5", period=period), cKDTree(points, boxsize=period)
+        _race_points(bench, space, index, queries, 0.015, tree, queries, 0.015)
+        ours = _loop(lambda box, index=index: index.in_box(*box), boxes)
+        theirs = _loop(functools.partial(tree.query_ball_point, r=0.012, p=np.inf), queries)
+        bench.race(ONE_POINT, f"in_box, {space}", 1, ours, {"SciPy": theirs}, _same_ids)
+
+
+def _places(count, seed):
+    """Return latitudes, longitudes and unit vectors, spread evenly over the globe."""
+    vectors = np.random.default_rng(seed).normal(size=(count, 3))
+    vectors /= np.linalg.norm(vectors, axis=1)[:, None]
+    return np.degrees(np.arcsin(vectors[:, 2])), np.degrees(np.arctan2(vectors[:, 1], vectors[:, 0])), vectors
+
+
+def earth_points(bench):
+    """SciPy gets unit vectors and a chord, made beforehand."""
+    if not bench.wants(f"{ONE_POINT} on earth, cliffs"):
+        return
+    (lat, lon, vectors), (*degrees, their_queries) = _places(bench.size(1_000_000), 0), _places(2000, 1)
+    index, tree = bench.stored({"lat": lat, "lon": lon}, "earth.h5"), cKDTree(vectors)
+    queries = [{"lat": up, "lon": around} for up, around in np.transpose(degrees).tolist()]
+    chord = 2 * np.sin(50_000 / EARTH_RADIUS / 2)
+    _race_points(bench, "earth", index, queries, 50_000, tree, list(their_queries), chord)
+
+    ours = functools.partial(index.count_in_box, {"lat": -90, "lon": -180}, {"lat": 90, "lon": 180}, workers=1)
+    peers = {"NumPy": lambda: np.count_nonzero((lat >= -90) & (lat <= 90) & (lon >= -180) & (lon <= 180))}
+    bench.race("cliffs", "count_in_box of the whole globe", 1, ours, peers, _same_counts)
+
+
+def filters_and_deletes(bench):
+    """SciPy has neither, so it gets a tree of just the right points, made beforehand."""
+    if not bench.wants("cliffs"):
+        return
+    points, queries = inputs.uniform(bench.size(1_000_000), 3), inputs.uniform(100, 3, seed=1)
+    index = bench.stored(points)
+    turns = [(query, limit) for query in queries for limit in (200, 400)]
+    trees = {limit: cKDTree(points[:limit]) for limit in (200, 400)}
+    ours = _loop(lambda turn: index.nearest(turn[0], where=f"id < {turn[1]}", workers=1), turns)
+    peers = {"SciPy, a tree for each filter": _loop(lambda turn: trees[turn[1]].query(turn[0]), turns)}
+    bench.race("cliffs", "two selective filters in turn", 1, ours, peers, _same_nearest)
+
+    index.delete([0])
+    ours = functools.partial(index.count_within, queries, 0.5, workers=1)
+    peers = {"SciPy": functools.partial(cKDTree(points[1:]).query_ball_point, queries, 0.5, return_length=True)}
+    bench.race("cliffs", "large counts after deleting one point", 1, ours, peers, _same_counts)
+
+
+SUITES = {"cliffs": [flat_points, earth_points, filters_and_deletes]}
