@@ -181,6 +181,10 @@ class View:
         """Return the points in some slots of a segment, as the user gave them."""
         if not self.space.coordinate_columns:
             return segment.points_at(slots)
+        return self.stored_coordinates(segment, slots)
+
+    def stored_coordinates(self, segment: Segment, slots: np.ndarray | slice) -> np.ndarray:
+        """Return the same, in a space that has `coordinate_columns`."""
         from kdstore.common.arrow import raw_values
 
         return np.column_stack([raw_values(self.values(segment, name, slots)) for name in self.space.axes])

@@ -118,7 +118,15 @@ def test_the_whole_globe_holds_every_live_point(rng):
     low, high = {"lat": -90, "lon": -180}, {"lat": 90, "lon": 180}
     assert world.index.count_in_box(low, high) == len(world.ids)
     assert world.index.in_box(low, high, sort=True).ids.tolist() == world.ids.tolist()
-    assert world.index.count_in_box(low, {"lat": 80, "lon": 180}) == (world.points[:, 0] <= 80).sum()
+
+
+@pytest.mark.parametrize("first", [0, 1000])
+def test_large_boxes_on_earth_are_counted_rightly(rng, first):
+    world = globe(rng).only(np.arange(3000) >= first)
+    low, high = np.array([[-90, -180], [-60, 20], [-80, -100]]), np.array([[80, 180], [70, -30], [5, 100]])
+    corners = ({"lat": side[:, 0], "lon": side[:, 1]} for side in (low, high))
+    expected = [len(brute.in_box(world.points, *box, period=[INF, 360])) for box in zip(low, high, strict=True)]
+    assert world.index.count_in_box(*corners, where=f"id >= {first}" if first else None).tolist() == expected
 
 
 def test_recent_filters_are_kept_within_a_bound(monkeypatch, rng):

@@ -9,7 +9,7 @@ import numpy as np
 from kdstore.common import options
 from kdstore.common.labels import aligned, is_pandas
 from kdstore.errors import InputError
-from kdstore.filter.selection import Selection
+from kdstore.filter.selection import SLAB_BYTES, Selection
 from kdstore.io import Chunk, Source
 from kdstore.io.inputs import is_many
 from kdstore.io.model import row_namer
@@ -19,6 +19,7 @@ from kdstore.results import Matches
 from kdstore.space.base import OPEN, BoxTest
 from kdstore.space.screening import screened
 from kdstore.system.limits import require_room
+from kdstore.tree.masks import leaves_of, unpack_masks
 from kdstore.tree.search.ranges import Found, RangeSearch, regions_of
 from kdstore.view import View
 
@@ -26,6 +27,7 @@ WAVE = 1 << 18  # queries streamed at a time
 NO_REACH = -1.0  # the radius of a query that is skipped
 SORTING_BYTES = 32  # that a thread needs for each hit of the query that it sorts
 REFINED_HIT_BYTES = 96  # with its place, its coordinates or columns, and the copy that passes
+SCANNED_ROWS_PER_HIT = 6  # roughly: rows that a scan tests against a box in the time that one hit is looked up
 Refinement = Callable[[int, Found], np.ndarray]  # given the first query's number, which of some hits stay
 
 
@@ -144,14 +146,30 @@ class RangeRequest:
         return found
 
     def count(self, all_areas: Iterable[Areas]) -> np.ndarray:
-        all_counts = []
-        for areas in all_areas:
-            search, refinements = self._plan(areas)
-            counts = np.zeros(len(areas.regions.low), np.int64) if refinements else search.count()
-            for queries, found in search.pieces() if refinements else ():
-                counts[queries] += np.diff(self._finish(queries.start, found, refinements).offsets)
-            all_counts.append(counts)
-        return np.concatenate(all_counts)
+        return np.concatenate([self._count(areas) for areas in all_areas])
+
+    def _count(self, areas: Areas) -> np.ndarray:
+        search, refinements = self._plan(areas)
+        if not refinements:
+            return search.count()
+        if areas.exact:
+            enclosed = search.count()
+            if enclosed.sum() * SCANNED_ROWS_PER_HIT > np.count_nonzero(enclosed) * self._view.live:
+                return self._count_by_scan(areas.exact, enclosed > 0)
+        counts = np.zeros(len(areas.regions.low), np.int64)
+        for queries, found in search.pieces():
+            counts[queries] += np.diff(self._finish(queries.start, found, refinements).offsets)
+        return counts
+
+    def _count_by_scan(self, exact: BoxTest, has_hits: np.ndarray) -> np.ndarray:
+        """Count by testing every row, in the order that it is stored, against each box that may have hits."""
+        view, counts = self._view, np.zeros(len(has_hits), np.int64)
+        for segment, masks in zip(view.segments, self._selection.masks(), strict=True):
+            for slab in segment.slabs(SLAB_BYTES, view.keys_of(view.space.axes)):
+                points, is_selected = view.stored_coordinates(segment, slab), unpack_masks(masks[leaves_of(slab)])
+                for box in np.argwhere(has_hits):
+                    counts[box] += np.count_nonzero(exact.contain(box, points) & is_selected)
+        return counts
 
     def collect(self, areas: Areas, streaming_form: str) -> Matches:
         search, refinements = self._plan(areas)
