@@ -81,7 +81,7 @@ def test_packets_take_float32_and_scaled_indexes(rng, options):
 def test_a_dense_batch_needs_no_general_search_and_a_sparse_one_falls_back(rng, monkeypatch):
     world, queries = grow(rng, rng.random((3000, 3))), rng.random((5000, 3))
     with monkeypatch.context() as patch:
-        patch.delattr(nearest, "_bind")
+        patch.delattr(nearest, "bind_nearest")
         assert_neighbors(world.index.nearest(queries, 10, workers=2), world, queries, 10)
 
     monkeypatch.setattr(packets, "BUDGET", -25)

@@ -27,7 +27,7 @@ def wanted_for(dim: int, k: int, max_distance: float, eps: float) -> Wanted:
     return Wanted(k, Fixed(lanes), max_distance, 1 / (1 + eps), PATIENCE + k if dim >= SWEEP_DIM else Fixed(0))
 
 
-def _bind(metric: Metric, wanted: Wanted, batch: Batch, forest: calls.Forest) -> calls.Call:
+def bind_nearest(metric: Metric, wanted: Wanted, batch: Batch, forest: calls.Forest) -> calls.Call:
     # A pool isn't sized by the number of points, even if k is larger: a damaged tree can yield more than it has.
     capacity = int(wanted.lanes) or 2 * wanted.k + 3 * LEAF_SIZE
     squad = max(min(MAX_SQUAD, POOLED // capacity), 1)
@@ -41,7 +41,7 @@ def _run(scope: Scope, metric: Metric, wanted: Wanted, batch: Batch, count: int,
     packing = packing_for(scope, metric, wanted, batch, count)
 
     def general(order: np.ndarray) -> calls.Call:
-        return scope.gated.call(functools.partial(_bind, metric, wanted, batch._replace(order=order)))
+        return scope.gated.call(functools.partial(bind_nearest, metric, wanted, batch._replace(order=order)))
 
     def packets_first(packing: Packing) -> calls.Call:
         in_packets = scope.gated.call(functools.partial(bind_packets, metric, wanted, batch, packing))

@@ -12,7 +12,7 @@ import numpy as np
 from kdstore.kernels import calls
 from kdstore.kernels.arguments import BOX, Batch, Fixed, Hits, Metric, Wanted
 from kdstore.tree.grouping import NO_ORDER
-from kdstore.tree.search.nearest import NO_ROWS, _bind, blank_results
+from kdstore.tree.search.nearest import NO_ROWS, bind_nearest, blank_results
 from kdstore.tree.search.ranges import NO_FLOATS, NO_INTS, pile_for, regions_of
 from kdstore.tree.search.scope import Scope
 
@@ -48,7 +48,7 @@ class NearestProbe(Probe):
         self._first = self._queries[0], self._distances[0], self._ids[0]
         self._place = make_placer(self._queries[0])
         batch = Batch(self._queries, NO_ORDER, NO_ROWS, Fixed(-1), self._distances, self._ids, unchecked=1)
-        super().__init__(scope, lambda forest: _bind(metric, wanted, batch, forest))
+        super().__init__(scope, lambda forest: bind_nearest(metric, wanted, batch, forest))
 
     def search(self, point: list[float]) -> tuple[np.ndarray, np.ndarray] | None:
         """Return (distances, ids) for one point in the user's coordinates."""
