@@ -98,3 +98,14 @@ def test_opening_a_file_again_takes_no_more_maps(path):
     kept = [kdstore.open(path).get([0]) for _ in range(50)]
 
     assert Path("/proc/self/maps").read_text().count(str(path)) <= 2 and kept[0].points.tolist() == [[0, 0]]
+
+
+def test_threads_that_open_and_drop_one_file_never_get_a_dying_map(path):
+    kdstore.build(path, [[0, 0]] * 100).nearest([0, 0])
+    script = """
+        from concurrent.futures import ThreadPoolExecutor
+        sys.setswitchinterval(1e-6)
+        with ThreadPoolExecutor(2) as pool:
+            print(sum(pool.map(lambda _: kdstore.open(path).info()["depth"], range(8000))))
+    """
+    assert finish(start(script, path)) == "8000\n"

@@ -41,8 +41,6 @@ def shared_map(descriptor: int, status: os.stat_result, start: int, stop: int) -
 class FileMap:
     """The bytes of a file from `start` up to `stop`, read-only. It lasts as long as any array that views it."""
 
-    _unmap = _libc.munmap  # the module's names may be gone when the last map is collected
-    _address = 0
     _is_bulk = False
 
     def __init__(self, descriptor: int, start: int, stop: int) -> None:
@@ -53,11 +51,9 @@ class FileMap:
             number = ctypes.get_errno()
             raise OSError(number, _NO_ROOM if number == errno.ENOMEM else os.strerror(number))
         self._address = address
+        # Not in `__del__`, which runs while `shared_map` can still hand this object to another thread.
+        weakref.finalize(self, _libc.munmap, address, self.size).atexit = False
         self.__array_interface__ = {"data": (address, True), "shape": (self.size,), "typestr": "|u1", "version": 3}
-
-    def __del__(self) -> None:
-        if self._address:
-            self._unmap(self._address, self.size)
 
     def view(self, offset: int, shape: tuple[int, ...], dtype: np.dtype | str) -> np.ndarray:
         """Return the array that lies at `offset` in the file. An empty one lies nowhere."""
