@@ -19,6 +19,7 @@ MODULES = (
     "learning",
     "latency",
     "cliffs",
+    "sweep",
     "commands",
     "formats_las",
     "formats_geo",

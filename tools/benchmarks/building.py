@@ -12,12 +12,13 @@ from benchmarks import inputs, peers
 from benchmarks.harness import timed
 
 
+def _same_answers(points, index, peer, tree):
+    queries = points[:100] * 1.001
+    peers.check_distances(index.nearest(queries, 3).distances, peer, peers.nearest(peer, tree, queries, 3, 2, 1))
+
+
 def race_build(bench, group, case, points, names):
-    path, threads, queries = bench.folder / "built.h5", bench.threads[-1], points[:100] * 1.001
-
-    def check(index, peer, tree):
-        peers.check_distances(index.nearest(queries, 3).distances, peer, peers.nearest(peer, tree, queries, 3, 2, 1))
-
+    path, threads, check = bench.folder / "built.h5", bench.threads[-1], functools.partial(_same_answers, points)
     jobs = {peer: functools.partial(peers.BUILDERS[peer], points, 2) for peer in names}
     path.unlink(missing_ok=True)
     bench.race(
@@ -40,6 +41,10 @@ def build(bench):
             continue
         group = "build, real scans" if name in ("scan", "tiles") else "build, 10M" if "10M" in name else "build, others"
         size = race_build(bench, group, name, points, ["pykdtree", "flannrust", "napf"])
+        if name in ("scan", "tiles"):
+            ours = functools.partial(kdstore.build, None, points, workers=1)
+            jobs = {"pykdtree": functools.partial(peers.BUILDERS["pykdtree"], points, 2)}
+            bench.race("build in memory, real scans", name, 1, ours, jobs, functools.partial(_same_answers, points))
         if "10M" in name:
             bench.figure("file size, 10M 3-D float64 points", size / len(points), "bytes a point")
 

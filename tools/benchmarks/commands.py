@@ -59,17 +59,29 @@ def start_up(bench):
     plot = functools.partial(run_process, *KDSTORE, "plot", ours, "-o", bench.folder / "plot.png")
     bench.figure("kdstore plot, 10M points, whole process", min(timed(plot)[0] for _ in range(2)), "s")
 
-    cache, source = bench.folder / "empty-cache", bench.folder / "few.npy"
-    np.save(source, inputs.uniform(100_000, 3))
+
+def first_runs(bench):
+    """Whole processes, one after another, from an empty cache of compiled code."""
+    if not bench.wants("first runs"):
+        return
+    cache, flat, earth = (bench.folder / name for name in ("empty-cache", "flat.h5", "earth.h5"))
+    points, places, output = (bench.folder / name for name in ("few.npy", "places.csv", "few.csv"))
+    np.save(points, inputs.uniform(100_000, 3))
+    np.savetxt(places, inputs.globe(100_000), delimiter=",", header="lat,lon", comments="")
+    commands = [
+        ["build", flat, points],
+        *(["nearest", flat, "--from", points, "-k", k, "-o", output] for k in (1, 5, 12, 30)),
+        ["within", flat, "--from", points, "--radius", 0.02, "-o", output],
+        ["build", earth, places],
+        ["nearest", earth, "--from", places, "-k", 5, "-o", output],
+    ]
     fresh = ["env", f"NUMBA_CACHE_DIR={cache}", *KDSTORE]
-    seconds = timed(lambda: run_process(*fresh, "build", bench.folder / "few.h5", source))[0]
-    bench.figure("first build after install, compilation included", seconds, "s")
-    seconds = timed(
-        lambda: run_process(
-            *fresh, "nearest", bench.folder / "few.h5", "--from", source, "-k", 8, "-o", bench.folder / "few.csv"
-        )
-    )[0]
-    bench.figure("first query after install, compilation included", seconds, "s")
+    seconds = [timed(functools.partial(run_process, *fresh, *command))[0] for command in commands]
+    print("each, in seconds:", np.round(seconds, 2))
+    bench.figure("first build after install, compilation included", seconds[0], "s")
+    bench.figure("first query after that", seconds[1], "s")
+    bench.figure("the slowest later command", max(seconds[2:]), "s")
+    bench.figure("a build, kNN with k = 1, 5, 12 and 30, within, and a build and a query on earth", sum(seconds), "s")
     shutil.rmtree(cache)
 
 
@@ -157,4 +169,4 @@ def files(bench):
             )
 
 
-SUITES = {"cli": [start_up, files]}
+SUITES = {"cli": [start_up, files], "compile": [first_runs]}

@@ -76,23 +76,23 @@ class Bench:
         kdstore.build(self.folder / name, points, overwrite=True, **options).close()
         return kdstore.open(self.folder / name, "r+")
 
-    def race(self, group, case, threads, ours, peers, check, trials=None, tidy=lambda: None):
+    def race(self, group, case, threads, ours, peers, check, trials=None, tidy=lambda: None, seconds=0.5):
         """Time `ours` against the fastest of `peers`, in turns, keeping each one's best time.
 
         `check(our result, the peer's name, its result)` raises if they disagree. `trials` are the peers
         on a small part of the job; they only serve to leave out those that are far too slow to win.
-        `tidy` runs, untimed, before each further run of ours.
+        `tidy` runs, untimed, before each further run of ours. Turns go on for about `seconds`.
         """
         if trials:
-            seconds = {name: min(timed(trial)[0] for _ in range(2)) for name, trial in trials.items()}
-            peers = {name: job for name, job in peers.items() if seconds[name] < 1.6 * min(seconds.values())}
+            tried = {name: min(timed(trial)[0] for _ in range(2)) for name, trial in trials.items()}
+            peers = {name: job for name, job in peers.items() if tried[name] < 1.6 * min(tried.values())}
         our_result, best = ours(), {}
         for name, job in peers.items():
             best[name], result = timed(job)
             check(our_result, name, result)
         del our_result, result
         contenders = {name: job for name, job in peers.items() if best[name] < 1.5 * min(best.values())}
-        ours_best, deadline = float("inf"), time.perf_counter() + (0.1 if self.quick else 0.5)
+        ours_best, deadline = float("inf"), time.perf_counter() + seconds / (5 if self.quick else 1)
         gc.collect()
         for turn in range(50):
             for _ in range(2):

@@ -31,7 +31,7 @@ def data_sets(bench):
     )
     for name, pattern in [("scan", "lone-star.laz"), ("tiles", "tiles/*.laz")]:
         if (points := inputs.scan(bench, pattern)) is not None:
-            yield f"real {name} in file order", lambda p=points: (p, p[: bench.size(400_000)]), (1, 8, 20, 40)
+            yield f"real {name} in file order", lambda p=points: (p, p[: bench.size(400_000)]), (1, 3, 8, 20, 40)
             yield f"real {name}, the other half", lambda p=points: (p[::2].copy(), p[1::2].copy()), (1, 8, 40)
             yield (
                 f"real {name} off the surface",
@@ -40,6 +40,7 @@ def data_sets(bench):
             )
     if points is not None:
         yield "real tiles, each point twice", lambda: (np.repeat(points[::2], 2, axis=0), points[::2].copy()), (1, 8)
+        yield "real tiles on a 0.5 m grid", lambda: (np.round(points * 2) / 2,) * 2, (1, 8, 20)
     if letter := inputs.letter(bench):
         yield "letter 16-D, 16k", lambda: (letter[0][:16_000], letter[0][16_000:]), (5,)
 
@@ -75,6 +76,47 @@ def plain(bench):
                 race(bench, "kNN", case, index, trees, queries, k)
 
 
+def spheres(bench):
+    """Degrees in and arcs out. The peers search unit vectors, and NumPy converts for them."""
+    for name, read, axes, radius in inputs.real_spheres():
+        if not bench.wants(f"real {name}"):
+            continue
+        degrees = read()
+        for kind, points, queries in [
+            ("in file order", degrees, degrees),
+            ("the other half", degrees[::2], degrees[1::2]),
+        ]:
+            index, trees = (
+                bench.stored(dict(zip(axes, points.T, strict=True))),
+                peers.build_all(inputs.unit_vectors(points)),
+            )
+            given = dict(zip(axes, queries.T.copy(), strict=True))
+            for k, threads in [(k, threads) for k in (1, 8, 40) for threads in bench.threads]:
+
+                def jobs(batch, trees=trees, k=k, threads=threads, radius=radius):
+                    return {
+                        n: functools.partial(peers.nearest_arcs, n, tree, batch, k, threads, radius)
+                        for n, tree in trees.items()
+                    }
+
+                def check(ours, peer, arcs, radius=radius):
+                    np.testing.assert_allclose(
+                        ours.distances, arcs.reshape(ours.ids.shape), atol=radius * 1e-12, err_msg=peer
+                    )
+
+                with threadpool_limits(threads):
+                    ours = functools.partial(index.nearest, given, k, workers=threads)
+                    bench.race(
+                        "kNN",
+                        f"real {name}, {kind}, k={k}",
+                        threads,
+                        ours,
+                        jobs(queries),
+                        check,
+                        jobs(queries[:10_000]),
+                    )
+
+
 def variants(bench):
     """Other norms, float32, columns, and an index that has been appended to and deleted from."""
     points, queries = inputs.uniform(bench.size(500_000), 3), inputs.uniform(bench.size(100_000), 3, seed=1)
@@ -107,7 +149,7 @@ def own(bench):
             continue
         points = points[: bench.size(len(points))]
         index, trees = bench.stored(points), peers.build_all(points)
-        for k, threads in [(k, threads) for k in (1, 8, 20) for threads in bench.threads]:
+        for k, threads in [(k, threads) for k in (1, 8, 20, 40) for threads in bench.threads]:
 
             def jobs(batch, trees=trees, k=k, threads=threads):
                 return {
@@ -122,4 +164,4 @@ def own(bench):
                 bench.race("self_nearest", f"{name}, k={k}", threads, ours, jobs(points), check, jobs(points[:20_000]))
 
 
-SUITES = {"knn": [plain, variants], "self": [own]}
+SUITES = {"knn": [plain, spheres, variants], "self": [own]}

@@ -7,6 +7,9 @@ import pykdtree.kdtree
 import scipy.spatial
 import sklearn.neighbors
 
+from benchmarks import inputs
+
+SQUARED = ("napf", "flannrust")  # their Euclidean distances
 SKLEARN_LIMIT = 2_000_000  # its tree takes minutes to build above this, and is never the fastest
 
 
@@ -51,9 +54,15 @@ def nearest(name, tree, queries, k, p, threads):
     return tree.kneighbors(queries, k)
 
 
+def nearest_arcs(name, tree, degrees, k, threads, radius):
+    """Return great-circle distances, from a tree of unit vectors."""
+    chords = np.asarray(nearest(name, tree, inputs.unit_vectors(degrees), k, 2, threads)[0])
+    return 2 * radius * np.arcsin((np.sqrt(chords) if name in SQUARED else chords) / 2)
+
+
 def check_distances(ours, name, result, p=2, tolerance=1e-9):
     distances = np.reshape(result[0], ours.shape)
-    distances = np.sqrt(distances) if name in ("napf", "flannrust") and p == 2 else distances
+    distances = np.sqrt(distances) if name in SQUARED and p == 2 else distances
     np.testing.assert_allclose(ours, distances, rtol=tolerance, atol=1e-6 * ("brute" in name), err_msg=name)
 
 

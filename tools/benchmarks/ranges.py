@@ -23,9 +23,10 @@ def data_sets(bench):
         ("track 4-D, 500k", inputs.spiral, 500_000, 4, (20,)),
     ]:
         yield name, make(bench.size(count), dim), make(bench.size(min(count, 300_000 // dim)), dim, seed=1), hits
-    for name, pattern in [("scan in file order", "lone-star.laz"), ("tiles in file order", "tiles/*.laz")]:
+    for name, pattern in [("scan", "lone-star.laz"), ("tiles", "tiles/*.laz")]:
         if (points := inputs.scan(bench, pattern)) is not None:
-            yield name, points, points[: bench.size(100_000)], (10, 200)
+            yield f"real {name} in file order", points, points[: bench.size(100_000)], (10, 200)
+            yield f"real {name}, the other half", points[::2].copy(), points[1::2].copy(), (4, 40)
 
 
 def radius_for(index, queries, hits, p=2):
@@ -33,12 +34,13 @@ def radius_for(index, queries, hits, p=2):
     return float(np.median(index.nearest(queries[:: len(queries) // 100], hits, p=p).distances[:, -1])) * 1.000123
 
 
+def _same_hits(ours, name, found):
+    np.testing.assert_array_equal(ours.counts, [len(ids) for ids in found], err_msg=name)
+    np.testing.assert_array_equal(np.sort(ours.ids[: ours.offsets[1]]), np.sort(found[0]), err_msg=name)
+
+
 def race_within(bench, case, index, trees, queries, radius, p=2):
     trees = {name: tree for name, tree in trees.items() if name != "pykdtree"}
-
-    def check(ours, name, found):
-        np.testing.assert_array_equal(ours.counts, [len(ids) for ids in found], err_msg=name)
-        np.testing.assert_array_equal(np.sort(ours.ids[: ours.offsets[1]]), np.sort(found[0]), err_msg=name)
 
     for threads in bench.threads:
 
@@ -48,7 +50,7 @@ def race_within(bench, case, index, trees, queries, radius, p=2):
         with threadpool_limits(threads):
             ours = functools.partial(index.within, queries, radius, p=p, workers=threads)
             bench.race(
-                "radius", case, threads, ours, jobs(queries), check, jobs(queries[: max(len(queries) // 20, 200)])
+                "radius", case, threads, ours, jobs(queries), _same_hits, jobs(queries[: max(len(queries) // 20, 200)])
             )
 
 
@@ -81,6 +83,34 @@ def balls(bench):
             race_within(bench, case, index, peers.build_all(points, p), queries, radius_for(index, queries, 20, p), p)
 
 
+def caps(bench):
+    """On the sphere. The peers search unit vectors, which NumPy makes for them, and leave their hits as chords."""
+    for name, read, axes, sphere in inputs.real_spheres():
+        if not bench.wants(f"real {name}"):
+            continue
+        degrees = read()
+        index, trees = (
+            bench.stored(dict(zip(axes, degrees.T, strict=True))),
+            peers.build_all(inputs.unit_vectors(degrees)),
+        )
+        del trees["pykdtree"]
+        queries = degrees[: bench.size(100_000)]
+        given = dict(zip(axes, queries.T.copy(), strict=True))
+        for hits, threads in [(hits, threads) for hits in (4, 40) for threads in bench.threads]:
+            radius = float(np.median(index.nearest(given, hits).distances[:, -1])) * 1.000123
+            chord = 2 * np.sin(radius / sphere / 2)
+
+            def theirs(peer, batch, trees=trees, chord=chord, threads=threads):
+                return peers.within(peer, trees[peer], inputs.unit_vectors(batch), chord, 2, threads)
+
+            jobs, trials = (
+                {peer: functools.partial(theirs, peer, batch) for peer in trees} for batch in (queries, queries[::20])
+            )
+            with threadpool_limits(threads):
+                ours = functools.partial(index.within, given, radius, workers=threads)
+                bench.race("radius", f"real {name}, {hits} hits", threads, ours, jobs, _same_hits, trials)
+
+
 def pairs(bench):
     """SciPy's pair queries have no threads, so these run on one."""
 
@@ -89,13 +119,13 @@ def pairs(bench):
         np.testing.assert_array_equal(np.sort(ours.left * 2**32 + ours.right), np.sort(left * 2**32 + right))
 
     for name, points, queries, all_hits in data_sets(bench):
-        if not bench.wants(f"pairs, {name}") or points.shape[1] > 4:
+        if not bench.wants(f"pairs, {name}") or points.shape[1] > 4 or "half" in name:
             continue
         index, tree = bench.stored(points), scipy.spatial.KDTree(points)
         radius = radius_for(index, points, all_hits[0])
         jobs = {"SciPy": functools.partial(tree.query_pairs, radius, output_type="ndarray")}
         bench.race("pairs", name, 1, functools.partial(index.pairs, radius, workers=1), jobs, check)
-        if name.startswith(("uniform 3-D, 1M", "scan")):
+        if name.startswith(("uniform 3-D, 1M", "real scan in")):
             other, other_tree = bench.stored(queries, "other.h5"), scipy.spatial.KDTree(queries)
             jobs = {"SciPy": functools.partial(other_tree.sparse_distance_matrix, tree, radius, output_type="ndarray")}
             bench.race(
@@ -110,7 +140,7 @@ def pairs(bench):
 
 def boxes(bench):
     for name, points, queries, all_hits in data_sets(bench):
-        if not bench.wants(f"boxes, {name}") or not name.startswith(("uniform 3-D, 1M", "uniform 2-D", "scan")):
+        if not bench.wants(f"boxes, {name}") or not name.startswith(("uniform 3-D, 1M", "uniform 2-D", "real scan in")):
             continue
         index, flann = bench.stored(points), flannrust.KDTree(points)
         settings = rtree.index.Property(dimension=points.shape[1])
@@ -149,4 +179,4 @@ def streamed(bench):
         bench.figure(f"heap while streaming {side**4:,} hits", float(run_script(STREAM, side)), "MB")
 
 
-SUITES = {"radius": [balls], "pairs": [pairs], "boxes": [boxes], "stream": [streamed]}
+SUITES = {"radius": [balls, caps], "pairs": [pairs], "boxes": [boxes], "stream": [streamed]}

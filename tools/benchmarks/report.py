@@ -21,9 +21,13 @@ def _by_group(results):
 
 
 def _real_alone(results):
-    """Return the kNN cases on real data again, as groups of their own. Large synthetic sets would flatter the mean."""
+    """Return the kNN and radius cases on real data again, by themselves. Large synthetic sets flatter the mean."""
     real = [result for result in results if result.get("case", "").startswith("real ")]
-    return [result | {"group": f"{result['group']}, real data alone"} for result in real if "kNN" in result["group"]]
+    return [
+        result | {"group": f"{result['group']}, real data alone"}
+        for result in real
+        if result["group"].startswith(("kNN", "radius"))
+    ]
 
 
 def _times(ratio):

@@ -11,29 +11,23 @@ from benchmarks import inputs, peers
 from kdstore.space import EARTH_RADIUS
 
 
-def _unit_vectors(degrees):
-    latitude, longitude = np.radians(degrees).T
-    ring = np.cos(latitude)
-    return np.column_stack([ring * np.cos(longitude), ring * np.sin(longitude), np.sin(latitude)])
-
-
 def earth(bench):
     if not bench.wants("earth"):
         return
     towns, rng = inputs.towns(), np.random.default_rng(0)
     degrees, count = np.column_stack([towns["latitude"], towns["longitude"]]), bench.size(50_000)
-    index, tree = bench.stored(towns), scipy.spatial.KDTree(_unit_vectors(degrees))
+    index, tree = bench.stored(towns), scipy.spatial.KDTree(inputs.unit_vectors(degrees))
     ball = sklearn.neighbors.BallTree(np.radians(degrees), metric="haversine")
     places = {
         "near towns": degrees[rng.integers(len(degrees), size=count)] + rng.normal(0, 0.1, (count, 2)),
-        "anywhere": np.column_stack([np.degrees(np.arcsin(rng.uniform(-1, 1, count))), rng.uniform(-180, 180, count)]),
+        "anywhere": inputs.globe(count),
     }
 
     def check(ours, _, metres):
         np.testing.assert_allclose(ours.distances, metres.reshape(ours.ids.shape), atol=1e-3)
 
     def by_chords(queries, k, threads):
-        return 2 * EARTH_RADIUS * np.arcsin(tree.query(_unit_vectors(queries), k, workers=threads)[0] / 2)
+        return 2 * EARTH_RADIUS * np.arcsin(tree.query(inputs.unit_vectors(queries), k, workers=threads)[0] / 2)
 
     def ours(queries, k, threads):
         return index.nearest({"lat": queries[:, 0], "lon": queries[:, 1]}, k, workers=threads)
