@@ -141,5 +141,19 @@ def test_recent_filters_are_kept_within_a_bound(monkeypatch, rng):
     use(20)
     assert use(10)[0] is first
     assert max(len(use(limit)) for limit in range(30, 60)) == selection.KEPT_FILTERS + 1
-    monkeypatch.setattr(selection, "KEPT_BYTES", 2 * first.nbytes)
+    monkeypatch.setattr(selection, "KEPT_BYTES", 2 * use(59)[0].nbytes)
     assert len(use(99)) == 3
+
+
+@pytest.mark.parametrize("limit", [0, 40, 30_000])
+def test_a_repeated_filter_gets_probes_of_its_own(monkeypatch, rng, limit):
+    world, where = grow(rng, scatter(rng, 60_000, 2)), f"id < {limit}"
+    passing = world.only(np.arange(60_000) < limit)
+    for turn, query in enumerate(scatter(rng, 12, 2)):
+        if turn == 8 and limit:
+            forbid_general(monkeypatch)
+        assert_neighbors([own[None] for own in world.index.nearest(query, 3, where=where)], passing, query, 3)
+        assert_matches(world.index.within(query, 0.1, sort=True, where=where), passing, query, 0.1)
+        expected = brute.in_box(passing.points, query, query + 0.1, ids=passing.ids)
+        assert world.index.in_box(query, query + 0.1, sort=True, where=where).ids.tolist() == expected.tolist()
+        assert_neighbors([own[None] for own in world.index.nearest(query, 3)], world, query, 3)

@@ -34,6 +34,8 @@ OWN_TREE_MEMORY = 8 * OWN_TREE_BYTES  # room for their ids and the build's worki
 SPARSE_ONE_IN = 4  # where more points than this pass, the stored boxes are nearly as tight as new ones
 # Both costs are rough. A hit is looked up by id and read from anywhere, whereas a scan reads rows in order.
 SCANNED_ROWS_PER_HIT = 256
+SCANNED_ROWS_PER_COPY = 64  # with this, a tree of their own for the rows that pass costs about what the scan did
+COPIES_PER_QUERY = 4  # points that can be copied into a tree in the time that it saves one query
 SETUP_HITS = 64  # what starting a lookup costs. It keeps small indexes to the scan, whose result is kept.
 KEPT_FILTERS, KEPT_BYTES = 16, 64 << 20  # for each commit, beside the filter that was used last
 PARSED_BYTES = 32  # roughly, for each character of an expression
@@ -48,6 +50,8 @@ class _Selected:
     masks: list[np.ndarray] | None = None
     masked_trees: Scope | None = None
     own_tree: Scope | None = None
+    tested: int = 0  # hits that were tested one by one, for want of masks
+    served: int = 0  # queries
 
     @property
     def nbytes(self) -> int:
@@ -86,10 +90,20 @@ class Selection:
         return self._test(lambda: ids, lambda name: self._view.gather(name, held, len(ids)))
 
     def is_cheaper_afterwards(self, hits: int) -> bool:
-        """Return whether testing this many hits of a plain search beats testing every stored row."""
+        """Return whether testing this many hits of a plain search beats testing every stored row.
+
+        Earlier calls with the filter count too, so a loop of small ones soon pays for the scan, whose result is kept.
+        """
         if self.is_everything or self._selected.masks is not None:
             return False
-        return (hits + SETUP_HITS) * SCANNED_ROWS_PER_HIT < self._view.live
+        self._selected.tested += hits + SETUP_HITS
+        return self._selected.tested * SCANNED_ROWS_PER_HIT < self._view.live
+
+    def lasting_scope(self) -> Scope | None:
+        """Return the trees for any number of later queries, unless the filter has yet to repay a scan."""
+        if not self.is_everything and self._selected.masks is None:
+            return None
+        return self.scope(max(self._view.live // SCANNED_ROWS_PER_COPY, 1))
 
     def masks(self) -> list[np.ndarray]:
         """Return, for each segment, the leaf masks of the live slots that pass."""
@@ -115,12 +129,14 @@ class Selection:
         if self.is_everything:
             return self._view.scope
         view, selected, masks = self._view, self._selected, self.masks()
-        count = sum(map(count_open, masks))
+        if queries and selected.own_tree is not None:
+            return selected.own_tree
+        count = selected.masked_trees.points if selected.masked_trees else sum(map(count_open, masks))
+        selected.served += queries
         # Where few points pass, the stored boxes are loose around them. Enough queries repay a tight tree.
         most_copied = OWN_TREE_BYTES // (np.float64().itemsize * view.space.dim)
-        if selected.own_tree is None and 0 < count < min(view.live // SPARSE_ONE_IN, queries, most_copied):
+        if queries and 0 < count < min(view.live // SPARSE_ONE_IN, selected.served * COPIES_PER_QUERY, most_copied):
             selected.own_tree = self._own_tree(masks)
-        if queries and selected.own_tree is not None:
             return selected.own_tree
         if selected.masked_trees is None:
             selected.masked_trees = Scope(view.segments, list(map(Segment.masked_tree, view.segments, masks)), count)
@@ -146,9 +162,12 @@ def _selected_by(text: str, view: View) -> _Selected:
         from kdstore.filter.expressions import Expression
 
         selected = _Selected(text, Expression(text, _lookup_in(view)))
-    others = [own for own in recent if own is not selected][:KEPT_FILTERS]
-    totals = itertools.accumulate(own.nbytes for own in others)
-    view.cache["where"] = (selected, *(own for own, total in zip(others, totals, strict=True) if total <= KEPT_BYTES))
+    others = [own for own in recent if own is not selected]
+    totals = itertools.accumulate(own.nbytes for own in others[:KEPT_FILTERS])
+    kept = sum(total <= KEPT_BYTES for total in totals)
+    view.cache["where"] = (selected, *others[:kept])
+    if any(own.masks for own in others[kept:]):
+        view.probes.clear()  # some may hold on to those masks
     return selected
 
 

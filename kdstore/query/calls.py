@@ -57,7 +57,7 @@ class Searches(Handle):
             and type(max_distance) in PLAIN
             and type(eps) in PLAIN
             and not eps
-            and (found := answer_nearest(view, points, k, p, max_distance)) is not None
+            and (found := answer_nearest(view, points, k, p, max_distance, where)) is not None
         ):
             return found
         return NearestRequest(view, k, p, max_distance, eps, where, workers).answer(
@@ -122,7 +122,7 @@ class Searches(Handle):
     ) -> Matches:
         """Find the points within `radius`, one value or one per query. `sort` orders by distance, then id."""
         if is_plain(coords, skip_invalid, where, workers):
-            found = answer_ball(self._view, points, radius, p, counts=False, sort=sort)
+            found = answer_ball(self._view, points, radius, p, where, counts=False, sort=sort)
             if found is not None:
                 return found._read_with(workers)
         request = RangeRequest(self._view, where, workers, sort)
@@ -160,7 +160,7 @@ class Searches(Handle):
     ) -> np.ndarray:
         """Count the points within `radius` of each query."""
         if is_plain(coords, skip_invalid, where, workers):
-            found = answer_ball(self._view, points, radius, p, counts=True)
+            found = answer_ball(self._view, points, radius, p, where, counts=True)
             if found is not None:
                 return found
         request = RangeRequest(self._view, where, workers)
@@ -181,7 +181,7 @@ class Searches(Handle):
     ) -> Matches:
         """Find the points in one box or many. `inf` leaves a side open, and `sort` orders by id."""
         if is_plain(coords, skip_invalid, where, workers):
-            found = answer_box(self._view, low, high, counts=False, sort=sort)
+            found = answer_box(self._view, low, high, where, counts=False, sort=sort)
             if found is not None:
                 return found._read_with(workers)
         request = RangeRequest(self._view, where, workers, sort)
@@ -216,7 +216,7 @@ class Searches(Handle):
     ) -> np.ndarray:
         """Count the points in each box."""
         if is_plain(coords, skip_invalid, where, workers):
-            found = answer_box(self._view, low, high, counts=True)
+            found = answer_box(self._view, low, high, where, counts=True)
             if found is not None:
                 return found
         request = RangeRequest(self._view, where, workers)

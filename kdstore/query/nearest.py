@@ -14,6 +14,7 @@ from kdstore.results import Neighbors
 from kdstore.system.limits import require_room
 from kdstore.tree.search import nearest
 from kdstore.tree.search.probes import NearestProbe
+from kdstore.tree.search.scope import Scope
 from kdstore.view import View
 
 PIECE = 1 << 20  # neighbours in one streamed piece
@@ -31,8 +32,8 @@ class NearestRequest:
         self._selection = Selection(view, where, self._workers)
         require_room(POOL_BYTES * self._k, f"{self._k:,} neighbours", "a smaller k, or iter_within")
 
-    def probe(self) -> NearestProbe:
-        space, scope = self._view.space, self._view.scope
+    def probe(self, scope: Scope) -> NearestProbe:
+        space = self._view.space
         return NearestProbe(scope, space.metric(self._p, scope.tiny), self._wanted, space.point_placer)
 
     def _result(

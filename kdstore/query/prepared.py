@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from kdstore.errors import InputError
+from kdstore.filter.selection import Selection
 from kdstore.query.nearest import NearestRequest
 from kdstore.reading import read_queries
 from kdstore.results import Matches, Neighbors
 from kdstore.tree.search.probes import RangeProbe
+from kdstore.tree.search.scope import Scope
 from kdstore.view import View
 
 MAX_PROBES = 64  # kinds of prepared search that one commit keeps
@@ -25,50 +27,59 @@ _FLOATS = frozenset([float, np.float64])
 
 
 def is_plain(coords: Any, skip_invalid: Any, where: Any, workers: Any) -> bool:
-    """Return whether the arguments that all queries share are valid, and make no difference to a probe."""
+    """Return whether the arguments that all queries share are valid, and of kinds that a probe takes."""
     return (
-        where is None
+        (where is None or type(where) is str)
         and coords is None
         and type(skip_invalid) is bool
         and (workers is None or (type(workers) is int and workers > 0))
     )
 
 
-def answer_nearest(view: View, points: Any, k: int, p: float, max_distance: Any) -> Neighbors | None:
+def answer_nearest(view: View, points: Any, k: int, p: float, max_distance: Any, where: Any) -> Neighbors | None:
     is_placed = type(points) is np.ndarray and points.shape in view.probe_shapes and _holds_floats(points)
     if k > MAX_PROBE_K or not (is_placed or (points := _one_point(view, points))):
         return None
-    idle, probe = _borrow(view, (_nearest_probe, k, p, max_distance))
+    idle, probe = _borrow(view, (_nearest_probe, where, k, p, max_distance))
+    if probe is None:
+        return None
     found = probe.search_placed(points) if is_placed else probe.search(points)
     idle.append(probe)
     return found and Neighbors(view, found[0], found[1])
 
 
-def answer_ball(view: View, point: Any, radius: Any, p: Any, counts: bool, sort: Any = False) -> Any:
+def answer_ball(view: View, point: Any, radius: Any, p: Any, where: Any, counts: bool, sort: Any = False) -> Any:
     """Return a count if it `counts`, or else `Matches`."""
     if type(p) in PLAIN and _is_float(radius) and radius >= 0 and (centre := _one_point(view, point)):
-        return _answer_range(view, centre, radius + 0.0, p, counts, sort)  # never -0.0
+        return _answer_range(view, centre, radius + 0.0, p, where, counts, sort)  # never -0.0
     return None
 
 
-def answer_box(view: View, low: Any, high: Any, counts: bool, sort: Any = False) -> Any:
+def answer_box(view: View, low: Any, high: Any, where: Any, counts: bool, sort: Any = False) -> Any:
     """Return a count if it `counts`, or else `Matches`."""
     if view.space.has_exact_boxes and (first := _one_point(view, low)) and (second := _one_point(view, high)):
-        return _answer_range(view, first + second, 0.0, None, counts, sort)
+        return _answer_range(view, first + second, 0.0, None, where, counts, sort)
     return None
 
 
-def _answer_range(view: View, query: list[float], radius: float, p: float | None, counts: bool, sort: Any) -> Any:
+def _answer_range(
+    view: View, query: list[float], radius: float, p: float | None, where: Any, counts: bool, sort: Any
+) -> Any:
     if type(sort) is not bool:
         return None
-    idle, probe = _borrow(view, (_range_probe, p, counts, sort))
+    idle, probe = _borrow(view, (_range_probe, where, p, counts, sort))
+    if probe is None:
+        return None
     found = probe.count(query, radius) if counts else probe.collect(query, radius)
     idle.append(probe)
     return found if counts or found is None else Matches(view, *found)
 
 
 def _borrow(view: View, recipe: tuple[Any, ...]) -> tuple[list[Any], Any]:
-    """Return a list to put a probe back in, and the probe. `recipe` is a function that makes one, and its arguments."""
+    """Return a list to put a probe back in, and the probe, or None if its filter isn't worth one yet.
+
+    `recipe` is a function that makes one, the filter, and the function's other arguments.
+    """
     idle = view.probes.get(recipe)
     if idle is None:
         if len(view.probes) >= MAX_PROBES:
@@ -78,15 +89,16 @@ def _borrow(view: View, recipe: tuple[Any, ...]) -> tuple[list[Any], Any]:
         return idle, idle.pop()
     except IndexError:  # there is none yet, or other threads are using them all
         make: Callable[..., Any] = recipe[0]
-        return idle, make(view, *recipe[1:])
+        scope = Selection(view, recipe[1], workers=1).lasting_scope()
+        return idle, make(view, scope, *recipe[2:]) if scope and scope.points else None
 
 
-def _nearest_probe(view: View, k: int, p: float, max_distance: float) -> Any:
-    return NearestRequest(view, k, p, max_distance, 0, None, 1).probe()
+def _nearest_probe(view: View, scope: Scope, k: int, p: float, max_distance: float) -> Any:
+    return NearestRequest(view, k, p, max_distance, 0, None, 1).probe(scope)
 
 
-def _range_probe(view: View, p: float | None, counts: bool, sort: bool) -> RangeProbe:
-    space, scope = view.space, view.scope
+def _range_probe(view: View, scope: Scope, p: float | None, counts: bool, sort: bool) -> RangeProbe:
+    space = view.space
     if p is None:
         return RangeProbe(scope, space.metric(None), space.box_placer, counts, sort)
     return RangeProbe(scope, space.metric(space.exponent(p), scope.tiny), space.point_placer, counts, sort)
