@@ -141,7 +141,7 @@ def test_recent_filters_are_kept_within_a_bound(monkeypatch, rng):
     use(20)
     assert use(10)[0] is first
     assert max(len(use(limit)) for limit in range(30, 60)) == selection.KEPT_FILTERS + 1
-    monkeypatch.setattr(selection, "KEPT_BYTES", 2 * use(59)[0].nbytes)
+    monkeypatch.setattr(selection, "KEPT_BYTES", 2 * use(60)[0].nbytes)
     assert len(use(99)) == 3
 
 
