@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from kdstore.answers.shapes import LocalShape
 from kdstore.errors import (
     AccessError,
     CorruptIndexError,
@@ -41,6 +42,7 @@ __all__ = [
     "IndexStateError",
     "InputError",
     "KDStoreError",
+    "LocalShape",
     "Matches",
     "MissingExtraError",
     "MissingFileError",

@@ -1,4 +1,4 @@
-"""`build`, `open` and `Index`. Its searches are in `query.calls`, and its changes in `changes.calls`."""
+"""`build`, `open` and `Index`. Most of its methods are in `query.calls`, `changes.calls` and `answers.calls`."""
 
 import math
 import os
@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from kdstore import io
+from kdstore.answers.calls import Answers
 from kdstore.changes import merging, origins
-from kdstore.changes.calls import Callback, Changes, with_progress
+from kdstore.changes.calls import Callback, with_progress
 from kdstore.changes.creation import Recipe, create
 from kdstore.common import options
 from kdstore.errors import (
@@ -23,7 +24,6 @@ from kdstore.filter.selection import Where
 from kdstore.io.inputs import refuse_overwriting
 from kdstore.io.model import ReadRequest, TablePart
 from kdstore.query import inspection
-from kdstore.query.calls import Searches
 from kdstore.reading import index_part, read_points
 from kdstore.results import Records
 from kdstore.space import new_schema
@@ -145,7 +145,7 @@ def _budget(store: Store, memory: Any, workers: Any) -> Budget:
     return Budget(options.memory_bytes(memory), options.worker_count(workers), store.folder)
 
 
-class Index(Searches, Changes):
+class Index(Answers):
     """A spatial index, made by `build` or `open`. Any number of threads may query it."""
 
     def __enter__(self) -> Self:

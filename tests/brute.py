@@ -118,3 +118,63 @@ def regress(points, values, queries, k, weights="uniform", **options):
     """Return each query's mean, or NaN."""
     ballots = _ballots(points, values, queries, k, weights, **options)
     return [np.average([v for v, _ in votes], weights=[w for _, w in votes]) if votes else np.nan for votes in ballots]
+
+
+def neighbourhoods(points, queries, k=None, radius=None, *, ids=None, own=None, include_self=True, **metric):
+    """Yield each query's (rows of `points`, distances). `own` is the queries' ids, if they are stored points."""
+    ids = _ids(points, ids)
+    for query, found in enumerate(distances(points, queries, **metric) if len(queries) else ()):
+        is_self = ids == own[query] if own is not None else np.zeros(len(ids), bool)
+        found = np.where(is_self, 0, found)
+        rows = np.lexsort((ids, ~is_self, found))
+        rows = rows[(found[rows] <= (np.inf if radius is None else radius)) & (include_self | ~is_self[rows])][:k]
+        yield rows, found[rows]
+
+
+def aggregate(values, found, how, power=0):
+    """Return one neighbourhood's answer, or NaN."""
+    values, found = values[~np.isnan(values)], found[~np.isnan(values)]
+    if how == "count" or not len(values):
+        return len(values) if how == "count" else np.nan
+    weights = 1.0 * (found == 0) if power and (found == 0).any() else found ** -float(power)
+    mean = np.average(values, weights=weights)
+    spread = np.sqrt(np.average((values - mean) ** 2, weights=weights))
+    return {"sum": values @ weights, "mean": mean, "min": values.min(), "max": values.max(), "std": spread}[how]
+
+
+def offsets(points, query, p=2, period=None, scale=None, sphere=None):
+    """Return each point less the query: the short way round, scaled, or on a sphere, as (north, east)."""
+    if sphere:
+        here, there, turn = np.radians(query[0]), np.radians(points[:, 0]), np.radians(points[:, 1] - query[1])
+        north = np.cos(here) * np.sin(there) - np.sin(here) * np.cos(there) * np.cos(turn)
+        return sphere * np.column_stack([north, np.cos(there) * np.sin(turn)])
+    steps = points - query
+    if period is not None:
+        lengths = np.where(np.isfinite(period), period, 1e300)
+        steps = wrap(points, period) - wrap(query, period)
+        steps -= lengths * np.round(steps / lengths)
+    return steps * (1 if scale is None else scale)
+
+
+def cluster(points, radius, min_points, **metric):
+    table = distances(points, points, **metric) if len(points) else np.empty((0, 0))
+    is_near = table <= radius
+    is_core, sets = is_near.sum(axis=1) >= min_points, np.full(len(points), -1)
+    for seed in np.flatnonzero(is_core):
+        reached = [seed] if sets[seed] < 0 else []
+        while len(reached):
+            sets[reached] = seed
+            reached = np.flatnonzero(is_near[reached].any(axis=0) & is_core & (sets < 0))
+    for row in np.flatnonzero(~is_core & (is_near & is_core).any(axis=1)):
+        sets[row] = sets[np.where(is_core, table[row], np.inf).argmin()]
+    numbers = {-1: -1}
+    return np.array([numbers.setdefault(own, len(numbers) - 1) for own in sets.tolist()], int)
+
+
+def thin(points, radius, **metric):
+    """Return the rows that are kept."""
+    kept = []
+    for row, point in enumerate(points):
+        if not kept or distances(points[kept], point, **metric).min() > radius:
+            kept.append(row)
+    return np.array(kept, int)

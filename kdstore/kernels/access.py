@@ -52,6 +52,19 @@ def child_of(tree: Tree, node: int, lane: int) -> tuple[int, bool]:
 
 
 @kernel
+def first_numbered_child(tree: Tree, node: int) -> int:
+    """Return the number of a node's first child, among all the leaves and nodes of numbered trees."""
+    child, is_leaf = child_of(tree, node, 0)
+    return child + (tree.leaf_base if is_leaf else tree.node_base)
+
+
+@kernel
+def numbered_slot(tree: Tree, leaf: int) -> int:
+    """Return the number of a leaf's first slot, among all those of numbered trees."""
+    return (tree.leaf_base + leaf) * LEAF_SIZE
+
+
+@kernel
 def node_boxes(boxes: Array, dim: int, node: int) -> Array:
     return at(boxes, node * dim * 2 * FANOUT)
 

@@ -13,7 +13,8 @@ FANOUT = 1 << FANOUT_BITS  # children of a node
 LEAF_SIZE = 1 << LEAF_BITS  # slots of a leaf
 MAX_DIM = 64
 MAX_SQUAD = 32  # queries that a nearest-neighbour search moves in step
-RUN = 16  # consecutive regions of a range search that share the top of their walks
+TEAM = LEAF_SIZE  # consecutive regions of a range search that share a walk
+WALL_FIELDS = 8  # that describe a box of latitude and longitude
 MOST_LANES = 16  # queries in a packet
 MAX_PACKET_K = 128
 PLACES = 2048  # slots of the leaves that a packet can draw its neighbours from
@@ -27,6 +28,7 @@ LINK_FIELDS = 4
 TWIG = 2**32 - 1  # in FIRST_CHILD: this node's children are leaves
 NO_ID = 2**32 - 1  # in `Tree.lowest`: the child is absent, or its lowest id is at least this
 
+NO_SLOT = 2**32 - 1  # among numbered slots
 MISSING = 2**63 - 1
 DAMAGED = -1  # a kernel's result when it meets a link that can't be right
 UNUSUAL = 1  # its result when it gives up on unchecked queries
@@ -34,6 +36,13 @@ UNUSUAL = 1  # its result when it gives up on unchecked queries
 # Values of `Metric.norm`. TINY is Euclidean, safe for coordinates whose squares underflow. SPHERE is the
 # great-circle distance between unit vectors. BOX measures nothing: it tells a range search to use corners.
 MANHATTAN, EUCLIDEAN, CHEBYSHEV, GENERAL, TINY, SPHERE, BOX = range(7)
+
+# Values of `Terms.weighting`, `Terms.source` and `Terms.fold`.
+UNIFORM, INVERSE, GAUSSIAN, EXPONENTIAL, EPANECHNIKOV, LINEAR, COSINE = range(7)
+ONES, STORED, DISTANCES = range(3)
+ADD, LEAST, GREATEST = range(3)
+MOMENT_FIELDS = 10  # the count; the sums of x, y and z; and those of xx, xy, yy, xz, yz and zz
+BIN_COPIES = 4
 
 LARGEST_COORDINATE = 1e150  # squared distances stay finite
 SMALLEST_ORDINARY = 1e-130  # differences between larger values have squares that don't underflow
@@ -82,6 +91,9 @@ class Tree(NamedTuple):
     id_base: int
     wide_ids: int
     trust: Trust
+    # In *numbered* trees, the leaves of all and then the nodes of all are counted through, from these for this one.
+    leaf_base: int = 0
+    node_base: int = 0
 
 
 class Nodes(NamedTuple):
@@ -235,10 +247,13 @@ class Regions(NamedTuple):
     high: Array  # `low` again, for balls
     radii: Array
     radius_step: int  # 1 if each query has a radius, 0 if they share one
-    order: Array  # the groups in the order to search them; empty for 0, 1, 2, ...
-    group: int  # consecutive queries that share a descent: 1, or LEAF_SIZE if they are stored leaves
-    own_base: int  # the `id_base` of the tree that holds them, to find each pair once; else -1
-    own_leaf: int  # the leaf of that tree that the queries start with
+    order: Array  # the queries in the order to search them; empty for 0, 1, 2, ...
+    walls: Array  # (m, WALL_FIELDS), for boxes of latitude and longitude
+    doubted: Array  # with `walls`: its one entry is set to 1 if a hit is too near one to be sure of
+    # Queries may be stored points, as whole leaves with NaN in the slots to pass over.
+    own_base: int = -1  # the `id_base` of their tree, if they are not to find themselves in it
+    own_leaf: int = -1  # the leaf that they start with
+    finds_later: int = 1  # 0 if they find only the earlier slots of that tree, so that each pair is found once
 
 
 class Hits(NamedTuple):
@@ -248,3 +263,63 @@ class Hits(NamedTuple):
     stops: Array  # per query, the end of its room in `ids` and `distances`
     ids: Array
     distances: Array
+    enough: int = 0  # unless this is 0, a count may stop once it is this high
+
+
+class Totals(NamedTuple):
+    """What lies below each leaf and node of numbered trees, with FANOUT spare entries. Empty if it isn't known."""
+
+    counts: Array  # of open slots that have a value
+    values: Array  # those values, folded
+
+
+class Terms(NamedTuple):
+    """What to fold over each query's neighbours, and where the answers go."""
+
+    weighting: int
+    parameter: float  # the power of an INVERSE weighting, or the bandwidth of those after it
+    source: int  # of the values
+    fold: int  # only ADD takes weights
+    values: Array  # if STORED: one for each numbered slot, or for each entry of some lists; NaN is none
+    totals: Totals
+    centres: Array  # if there are any, one for each query, and a value counts as its square about that
+    weights: Array  # gets each query's sum of weights
+    folded: Array
+
+
+class Moments(NamedTuple):
+    latitude_axis: int  # on the sphere, which of x and y is north
+    sums: Array  # (m, MOMENT_FIELDS)
+
+
+class Bins(NamedTuple):
+    """Bin `i` is for the measures above `limits[i - 1]` and up to `limits[i]`. Bin 0 is of no interest."""
+
+    edges: int
+    limits: Array
+    # A measure's *cell* is its bits less the last `shift`, counted from `first_cell`, and kept from 0 to `last_cell`.
+    table: Array  # for each cell, the first bin that it meets
+    shift: int
+    first_cell: int
+    last_cell: int
+    wide: Array  # the bins that a whole subtree is tried against
+    wide_count: int
+    weights: Array  # for each numbered slot, or empty for ones; NaN is none
+    totals: Array  # `Totals.values` of those
+    query_weights: Array
+
+
+class Histogram(NamedTuple):
+    """One thread's sums."""
+
+    recent: Array  # (bins, BIN_COPIES)
+    sums: Array
+    errors: Array  # what rounding took from `sums`
+
+
+class Sets(NamedTuple):
+    """Disjoint sets of numbered slots."""
+
+    parents: Array  # NO_SLOT for a slot that is in none
+    joined: Array  # for each numbered leaf and node, a slot if all those open below it are in its set, or else NO_SLOT
+    leaf_base: int  # of the tree that the queries are from

@@ -10,22 +10,28 @@ import numpy as np
 
 from kdstore.kernels.arguments import (
     Batch,
+    Bins,
     BucketPlace,
     BucketRoom,
     BucketRows,
     Fixed,
     Grid,
+    Histogram,
     Hits,
     Ids,
     Leaves,
     Metric,
+    Moments,
     Nodes,
     PacketRoom,
     Packing,
     Pile,
     Pools,
     Regions,
+    Sets,
     Splits,
+    Terms,
+    Totals,
     Tree,
     Wanted,
 )
@@ -53,6 +59,10 @@ def inspect(values: np.ndarray) -> Call:
 
 def unit_vectors(degrees: np.ndarray, latitude_axis: int, *, vectors: np.ndarray) -> Call:
     return bind("rows.unit_vectors", degrees, latitude_axis, vectors)
+
+
+def enclose_degrees(sides: np.ndarray, *, low: np.ndarray, high: np.ndarray, walls: np.ndarray) -> Call:
+    return bind("boxes.enclose_degrees", sides, low, high, walls)
 
 
 def route(points: np.ndarray, ids: Ids, splits: Splits, *, buckets: np.ndarray) -> Call:
@@ -136,3 +146,56 @@ def elect(
     classes: np.ndarray, by_nearest: bool, *, weights: np.ndarray, totals: np.ndarray, winners: np.ndarray
 ) -> Call:
     return bind("votes.elect", classes.shape[1], classes, weights, int(by_nearest), totals, winners)
+
+
+# Answers about neighbourhoods
+
+
+def fold_ranges(metric: Metric, forest: Forest, regions: Regions, terms: Terms) -> Call:
+    return bind("sums.fold_ranges", metric, forest, len(forest.items), regions, terms)
+
+
+def fold_lists(terms: Terms, *, offsets: np.ndarray, distances: np.ndarray) -> Call:
+    return bind("sums.fold_lists", offsets, distances, terms)
+
+
+def total_up(tree: Tree, fold: int, values: np.ndarray, totals: Totals) -> Call:
+    return bind("sums.total_up", tree, tree.points.shape[1], fold, values, totals)
+
+
+def moments_of_ranges(metric: Metric, forest: Forest, regions: Regions, moments: Moments) -> Call:
+    return bind("moments.moments_of_ranges", metric, forest, len(forest.items), regions, moments)
+
+
+def moments_of_lists(metric: Metric, k: int, moments: Moments, *, queries: np.ndarray, points: np.ndarray) -> Call:
+    return bind("moments.moments_of_lists", metric, queries, k, points, moments)
+
+
+def decompose(sums: np.ndarray, *, eigenvalues: np.ndarray, normals: np.ndarray) -> Call:
+    return bind("eigen.decompose", Fixed(normals.shape[1]), sums, eigenvalues, normals)
+
+
+def measure_limits(metric: Metric, distances: np.ndarray, *, limits: np.ndarray) -> Call:
+    return bind("bins.measure_limits", metric, distances, limits)
+
+
+def bin_ranges(metric: Metric, forest: Forest, regions: Regions, bins: Bins, histogram: Histogram) -> Call:
+    return bind("bins.bin_ranges", metric, forest, len(forest.items), regions, bins, histogram)
+
+
+def join_ranges(metric: Metric, forest: Forest, regions: Regions, sets: Sets) -> Call:
+    return bind("unions.join_ranges", metric, forest, len(forest.items), regions, sets)
+
+
+def flatten_sets(parents: np.ndarray) -> Call:
+    return bind("unions.flatten_sets", parents)
+
+
+def number_sets(
+    parents: np.ndarray, *, numbered: np.ndarray, count: np.ndarray, slots: np.ndarray, labels: np.ndarray
+) -> Call:
+    return bind("unions.number_sets", parents, numbered, count, slots, labels)
+
+
+def thin_slots(metric: Metric, forest: Forest, ball: Regions, slots: np.ndarray) -> Call:
+    return bind("thinning.thin_slots", metric, forest, len(forest.items), ball, slots)

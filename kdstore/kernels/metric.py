@@ -27,18 +27,20 @@ from kdstore.kernels.arguments import (
     Array,
     Metric,
 )
-from kdstore.kernels.power import power
+from kdstore.kernels.power import polynomial, power
 from kdstore.kernels.toolchain.compiler import kernel
-from kdstore.kernels.toolchain.memory import to_int
+from kdstore.kernels.toolchain.memory import first_bit, local, to_int
 from kdstore.kernels.toolchain.simd import (
     Lanes,
     absolute,
     bits,
     load,
+    load_like,
     maximum,
     minimum,
     reinterpret,
     square_root,
+    store,
     where,
 )
 
@@ -52,6 +54,9 @@ CHORD_STEP = 16  # a key on the sphere is a multiple of this many units in the l
 # HALF_TURN less the chord to the antipode, which carries on from it and stays precise.
 FAR_SIDE = 3.99
 HALF_TURN = math.sqrt(FAR_SIDE) + math.sqrt(4 - FAR_SIDE)
+
+SHORT_CHORD = 0.25  # up to here, ARC_SERIES in its square gives 2 * asin(chord / 2) / chord - 1, to the last place
+ARC_SERIES = tuple(math.comb(2 * n, n) / 16**n / (2 * n + 1) for n in range(8, 0, -1))
 
 
 class Span(NamedTuple):
@@ -200,12 +205,39 @@ def keys_of(metric: Metric, measures: Lanes) -> Lanes:
 
 
 @kernel
+def short_arc(metric: Metric, chord: Any) -> Any:
+    """Return the arc over a chord up to SHORT_CHORD, for one or for lanes. The C library takes far longer."""
+    square = chord * chord
+    return (chord + chord * (square * polynomial(square, ARC_SERIES))) * metric.radius
+
+
+@kernel
 def distance_of(metric: Metric, key: float) -> float:
     if metric.norm != SPHERE:
         return key
+    if key <= SHORT_CHORD:
+        return short_arc(metric, key)
     if key * key <= FAR_SIDE:
         return 2 * math.asin(key / 2) * metric.radius
     return (math.pi - 2 * math.asin((HALF_TURN - key) / 2)) * metric.radius
+
+
+@kernel
+def distances_of(metric: Metric, measures: Lanes) -> Lanes:
+    """Return `distance_of` the key of each lane, of which there are LEAF_SIZE at most."""
+    keys = keys_of(metric, measures)
+    if metric.norm != SPHERE:
+        return keys
+    long = bits(keys > SHORT_CHORD)
+    if not long:
+        return short_arc(metric, keys)
+    chords, arcs = local(np.float64, LEAF_SIZE), local(np.float64, LEAF_SIZE)
+    store(chords, 0, keys)
+    store(arcs, 0, short_arc(metric, keys))
+    while long:
+        arcs[first_bit(long)] = distance_of(metric, chords[first_bit(long)])
+        long &= long - 1
+    return load_like(arcs, 0, keys)
 
 
 @kernel

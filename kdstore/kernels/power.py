@@ -1,4 +1,4 @@
-"""Powers of whole vectors, for the general Minkowski distance. The C library does one number at a time."""
+"""Powers of whole vectors, for the general Minkowski distance and for weights. The C library is scalar."""
 
 import math
 
@@ -24,6 +24,16 @@ def polynomial(x: Lanes, coefficients: tuple[float, ...]) -> Lanes:
 
 
 @kernel
+def power_of_two(exponent: Lanes) -> Lanes:
+    """Return `2 ** exponent` for exponents up to 1000, and 0 for those below -1000."""
+    exponent = maximum(exponent, -1001.0)
+    rounded = exponent + ROUNDER
+    result = polynomial(exponent - (rounded - ROUNDER), EXP2_SERIES)
+    scaled = reinterpret(result, np.int64) + (reinterpret(rounded, np.int64) << 52)
+    return where(exponent < -1000.0, 0.0, reinterpret(scaled, np.float64))
+
+
+@kernel
 def power(base: Lanes, exponent: float) -> Lanes:
     """Return `base ** exponent` to about 1e-15, for finite bases from 0 up and results below 2**1000.
 
@@ -41,9 +51,4 @@ def power(base: Lanes, exponent: float) -> Lanes:
     fraction = reinterpret(raw - (scale << 52), np.float64)
     ratio = (fraction - 1.0) / (fraction + 1.0)
     whole = reinterpret(scale + ROUNDER_BITS, np.float64) - ROUNDER
-    log2 = maximum((whole + ratio * polynomial(ratio * ratio, LOG2_SERIES)) * exponent, -1001.0)
-
-    rounded = log2 + ROUNDER
-    result = polynomial(log2 - (rounded - ROUNDER), EXP2_SERIES)
-    scaled = reinterpret(result, np.int64) + (reinterpret(rounded, np.int64) << 52)
-    return where((log2 < -1000.0) | (base == 0.0), 0.0, reinterpret(scaled, np.float64))
+    return where(base == 0.0, 0.0, power_of_two((whole + ratio * polynomial(ratio * ratio, LOG2_SERIES)) * exponent))

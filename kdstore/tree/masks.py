@@ -11,6 +11,10 @@ def unpack_masks(masks: np.ndarray) -> np.ndarray:
     return np.unpackbits(masks.view(np.uint8), bitorder="little").view(bool)
 
 
+def pack_masks(flags: np.ndarray) -> np.ndarray:
+    return np.packbits(flags, bitorder="little").view("<u4")
+
+
 def is_open(masks: np.ndarray, slots: np.ndarray) -> np.ndarray:
     return masks[slots >> LEAF_BITS] >> (slots & LEAF_SIZE - 1) & 1 == 1
 

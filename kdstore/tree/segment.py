@@ -56,7 +56,7 @@ class Segment:
 
     @functools.cached_property
     def _for_lookups(self) -> GatedTrees:
-        return GatedTrees([TreeGate(self.group, GATED_ARRAYS)], [self._tree()])
+        return GatedTrees([TreeGate(self.group, GATED_ARRAYS)], [self.tree()])
 
     @functools.cached_property
     def live_masks(self) -> np.ndarray:
@@ -66,7 +66,7 @@ class Segment:
             self._run(functools.partial(calls.close_slots, slots, leaf_masks=masks), len(slots))
         return masks
 
-    def _tree(self, leaf_masks: np.ndarray = NO_LEAF_MASKS, node_masks: np.ndarray = NO_NODE_MASKS) -> Tree:
+    def tree(self, leaf_masks: np.ndarray = NO_LEAF_MASKS, node_masks: np.ndarray = NO_NODE_MASKS) -> Tree:
         """Return the unchecked arrays, for `GatedTrees`."""
         arrays = self.group.arrays
         return Tree(
@@ -87,7 +87,7 @@ class Segment:
 
     def masked_tree(self, leaf_masks: np.ndarray) -> Tree:
         """Return a tree that yields only the slots in `leaf_masks`, and skips subtrees that have none."""
-        tree = self._tree(leaf_masks, np.empty(self.root + 1, np.uint8))
+        tree = self.tree(leaf_masks, np.empty(self.root + 1, np.uint8))
         self.group.expect(bulk=True)
         self.nodes(slice(None))  # the kernel reads them all
         self._run(lambda: calls.mark_open_children(tree), self.root + 1)
@@ -97,7 +97,7 @@ class Segment:
     def live_tree(self) -> Tree:
         if self.deleted > max(self.stored * MARKED_SHARE, MARKED_DELETES):
             return self.masked_tree(self.live_masks)
-        return self._tree(self.live_masks if self.deleted else NO_LEAF_MASKS)
+        return self.tree(self.live_masks if self.deleted else NO_LEAF_MASKS)
 
     def _run(self, make_call: Callable[[], calls.Call], total: int, workers: int = 1) -> None:
         if share_out(make_call, total, workers, grain=4096) == DAMAGED:

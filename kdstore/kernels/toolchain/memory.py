@@ -105,3 +105,14 @@ def first_bit(_: Any, mask: Any) -> Typed:
 def count_bits(_: Any, mask: Any) -> Typed:
     """Return the number of set bits in an int64."""
     return types.int64, lambda builder, mask: builder.ctpop(mask)
+
+
+@primitive
+def swap_if(_: Any, pointer: Any, offset: Any, expected: Any, value: Any) -> Typed:
+    """Write a narrower integer if it is still as expected, in one step for all threads. Returns whether it was."""
+
+    def emit(builder: Any, array: Any, offset: Any, *values: Any) -> Any:
+        old, new = (builder.trunc(own, ir.IntType(pointer.dtype.bitwidth)) for own in values)
+        return builder.extract_value(builder.cmpxchg(builder.gep(array, [offset]), old, new, "seq_cst", "seq_cst"), 1)
+
+    return types.boolean, emit

@@ -4,6 +4,7 @@ Arithmetic and comparisons work lane by lane, and a scalar beside a vector is re
 A comparison gives a vector of booleans, and is false where either side is NaN.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -184,6 +185,15 @@ def repeat(_: Any, scalar: Any, width: Any) -> Typed | None:
 
 
 @primitive
+def lane_numbers(_: Any, width: Any) -> Typed | None:
+    """Return 0, 1, 2, ... up to `width`, a constant."""
+    if not isinstance(width, types.IntegerLiteral):
+        return None
+    vector = Vector(types.int64, width.literal_value)
+    return vector, lambda *_: vector.code(list(range(vector.width)))
+
+
+@primitive
 def pick(_: Any, table: Any, positions: Any) -> Typed:
     """Return `table[position]` for each lane."""
     result = Vector(table.dtype, positions.width)
@@ -222,6 +232,12 @@ def load(_: Any, pointer: Any, offset: Any, width: Any) -> Typed | None:
 def load_narrow(_: Any, pointer: Any, offset: Any, width: Any) -> Typed | None:
     """Like `load`, but nothing widens."""
     return _loading(pointer, width, {})
+
+
+@primitive
+def load_like(_: Any, pointer: Any, offset: Any, model: Any) -> Typed | None:
+    """Like `load_narrow`, with as many elements as the vector `model` has."""
+    return _loading(pointer, types.literal(model.width), {})
 
 
 @primitive
@@ -280,12 +296,17 @@ def shift_in(_: Any, scalar: Any, vector: Any) -> Typed:
     )
 
 
+def _halved(builder: Any, value: Any, width: int, combine: Callable[..., Any]) -> Any:
+    """Combine a vector's two halves, again and again, until it has `width` lanes."""
+    while (half := value.type.count // 2) >= width:
+        value = combine(*(emit_shuffle(builder, value, value, range(start, start + half)) for start in (0, half)))
+    return value
+
+
 def _reduction(symbol: str, vector: Vector) -> Typed:
     def emit(builder: Any, value: Any) -> Any:
-        while (half := value.type.count // 2) > 0:
-            low, high = (emit_shuffle(builder, value, value, range(start, start + half)) for start in (0, half))
-            value = emit_pick(builder, symbol, low, high)
-        return builder.extract_element(value, INT32(0))
+        combine = builder.fadd if symbol == "+" else functools.partial(emit_pick, builder, symbol)
+        return builder.extract_element(_halved(builder, value, 1, combine), INT32(0))
 
     return vector.element, emit
 
@@ -300,3 +321,15 @@ def smallest(_: Any, vector: Any) -> Typed:
 def largest(_: Any, vector: Any) -> Typed:
     """Return the largest lane. None may be NaN."""
     return _reduction(">", vector)
+
+
+@primitive
+def total(_: Any, vector: Any) -> Typed:
+    """Return the sum of some floats."""
+    return _reduction("+", vector)
+
+
+@primitive
+def eight_sums(_: Any, vector: Any) -> Typed:
+    """Add up some floats part of the way, into eight lanes."""
+    return Vector(vector.element, 8), lambda builder, value: _halved(builder, value, 8, builder.fadd)

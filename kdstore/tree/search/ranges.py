@@ -1,23 +1,24 @@
 """Runs the range kernel: counts hits, collects them, or streams them in pieces of bounded size."""
 
 import functools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from kdstore.common.pieces import cuts
 from kdstore.kernels import calls
-from kdstore.kernels.arguments import BOX, COUNT, FIRST_CHILD, LEAF_SIZE, RUN, TWIG, Fixed, Hits, Metric, Pile, Regions
+from kdstore.kernels.arguments import BOX, COUNT, FIRST_CHILD, LEAF_SIZE, TEAM, TWIG, Hits, Metric, Pile, Regions
 from kdstore.system.threads import Call, share_out
 from kdstore.tree.grouping import NO_ORDER, spatial_order
-from kdstore.tree.masks import unpack_masks
+from kdstore.tree.masks import leaves_of, unpack_masks
 from kdstore.tree.search.arrays import empty_arrays
 from kdstore.tree.search.scope import Scope
 from kdstore.tree.segment import Segment
 
 PIECE = 1 << 20  # hits in one streamed piece
-NO_INTS, NO_FLOATS = np.empty(0, np.int64), np.empty(0)
+NO_INTS, NO_FLOATS, NO_FLAGS = np.empty(0, np.int64), np.empty(0), np.empty(0, np.uint8)
+Own = Literal["all", "others", "earlier"]  # the slots of its own segment that a stored point may find
 
 
 class Found(NamedTuple):
@@ -54,41 +55,55 @@ def offsets_of(counts: np.ndarray) -> np.ndarray:
     return offsets
 
 
-def regions_of(low: np.ndarray, high: np.ndarray, radii: np.ndarray = NO_FLOATS) -> Regions:
-    """Return separate queries: boxes, or if `low` is `high`, balls with one radius or one each."""
-    return Regions(low, high, radii, int(len(radii) > 1), NO_ORDER, Fixed(1), Fixed(-1), Fixed(0))
+def regions_of(
+    low: np.ndarray, high: np.ndarray, radii: np.ndarray = NO_FLOATS, walls: np.ndarray = NO_FLOATS
+) -> Regions:
+    """Return boxes, or if `low` is `high`, balls with one radius or one each."""
+    return Regions(
+        low, high, radii, int(len(radii) > 1), NO_ORDER, walls, np.zeros(1, np.uint8) if len(walls) else NO_FLAGS
+    )
 
 
-def leaf_regions(segment: Segment, masks: np.ndarray, slab: slice, radius: float, is_own: bool) -> Regions:
-    """Return balls around the stored points in `masks`, in groups of a leaf. The other slots are NaN."""
-    first, last = slab.start // LEAF_SIZE, slab.stop // LEAF_SIZE
+def leaf_regions(segment: Segment, masks: np.ndarray, slab: slice, radius: float, own: Own) -> Regions:
+    """Return balls around the slots of a slab. Those that aren't in `masks` find nothing."""
     points = segment.points_at(np.arange(slab.start, slab.stop))
-    points[np.flatnonzero(~unpack_masks(masks[first:last]))] = np.nan
-    own_base = segment.ids.start if is_own else -1
-    return Regions(points, points, np.array([radius]), 0, NO_ORDER, Fixed(LEAF_SIZE), own_base, first)
+    points[np.flatnonzero(~unpack_masks(masks[leaves_of(slab)]))] = np.nan
+    return regions_of(points, points, np.array([radius]))._replace(
+        own_base=-1 if own == "all" else segment.ids.start,
+        own_leaf=slab.start // LEAF_SIZE,
+        finds_later=int(own != "earlier"),
+    )
 
 
 class RangeSearch:
     def __init__(self, scope: Scope, metric: Metric, regions: Regions, workers: int) -> None:
         self._scope, self._metric, self._workers = scope, metric, workers
-        self._groups = len(regions.low) // regions.group
-        if regions.group == 1 and scope.gains_from_order(self._groups):
+        self.size, self._is_stored = len(regions.low), regions.own_leaf >= 0
+        if not self._is_stored and scope.gains_from_order(self.size):
             regions = regions._replace(order=spatial_order(regions.low, workers))
         self._regions = regions
 
-    def _run(self, hits: Hits) -> None:
+    def run(self, bind: Callable[[Metric, calls.Forest, Regions], Call], hits: int = 0) -> None:
+        """Search into a sink. `bind` is called once for each thread."""
         scope = self._scope
-        if scope.points and self._groups:
-            scope.expect(len(hits.cursors), len(hits.ids))
-            bind = functools.partial(calls.search_ranges, self._metric, regions=self._regions, hits=hits)
-            # A few regions may each be huge. Many are dealt in the runs whose walks the kernel shares.
-            grain = 1 if self._groups < RUN * RUN else RUN
-            if share_out(lambda: scope.gated.call(bind), self._groups, self._workers, grain):
+        if scope.points and self.size:
+            scope.expect(self.size, hits)
+            # A few regions may each be huge. Many are dealt in whole teams, as stored leaves must be.
+            grain = TEAM if self._is_stored or self.size >= 8 * TEAM else 1
+
+            def make_call() -> Call:
+                return scope.gated.call(lambda forest: bind(self._metric, forest, self._regions))
+
+            if share_out(make_call, self.size, self._workers, grain):
                 raise scope.damaged()
 
-    def count(self) -> np.ndarray:
-        counts = np.zeros(len(self._regions.low), np.int64)
-        self._run(Hits(counts, NO_INTS, NO_INTS, NO_FLOATS))
+    def _run(self, hits: Hits) -> None:
+        self.run(functools.partial(calls.search_ranges, hits=hits), len(hits.ids))
+
+    def count(self, enough: int = 0) -> np.ndarray:
+        """Return each query's number of hits. Given `enough`, one that has so many may be left short of its total."""
+        counts = np.zeros(self.size, np.int64)
+        self._run(Hits(counts, NO_INTS, NO_INTS, NO_FLOATS, enough))
         return counts
 
     def fill(self, found: Found) -> None:
@@ -110,7 +125,7 @@ class RangeSearch:
 
     def pieces(self) -> Iterator[tuple[slice, Found]]:
         """Yield ranges of queries and their hits. A query with very many comes in several pieces."""
-        size, counts = self._regions.group, self.count()
+        size, counts = TEAM if self._is_stored else 1, self.count()
         for groups in cuts(counts.reshape(-1, size).sum(axis=1), PIECE):
             queries = slice(groups.start * size, groups.stop * size)
             regions = self._between(queries)
@@ -129,7 +144,8 @@ class RangeSearch:
             high=regions.high[queries],
             radii=regions.radii[queries] if regions.radius_step else regions.radii,
             order=NO_ORDER,
-            own_leaf=regions.own_leaf + queries.start // LEAF_SIZE if regions.group > 1 else regions.own_leaf,
+            own_leaf=regions.own_leaf + queries.start // LEAF_SIZE * self._is_stored,
+            walls=regions.walls[queries],
         )
 
 

@@ -30,6 +30,20 @@ class Scope:
         """The longest side of a box around any one segment."""
         return max(float(np.ptp(segment.bounds, axis=0).max()) for segment in self.segments)
 
+    @functools.cached_property
+    def children(self) -> int:
+        """How many leaves and nodes the trees have."""
+        return sum(segment.leaves + segment.root + 1 for segment in self.segments)
+
+    @functools.cached_property
+    def numbered(self) -> "Scope":
+        """The same trees, with their slots, leaves and nodes counted through, so that one array can serve them all."""
+        trees, leaves, nodes = [], 0, sum(segment.leaves for segment in self.segments)
+        for segment, tree in zip(self.segments, self.trees, strict=True):
+            trees.append(tree._replace(leaf_base=leaves, node_base=nodes))
+            leaves, nodes = leaves + segment.leaves, nodes + segment.root + 1
+        return Scope(self.segments, trees, self.points)
+
     @classmethod
     def live(cls, segments: Sequence[Segment]) -> "Scope":
         return cls(segments, [segment.live_tree for segment in segments], sum(segment.live for segment in segments))

@@ -1,0 +1,1 @@
+"""Answers about neighbourhoods, which are worked out inside the search, and returned or stored."""

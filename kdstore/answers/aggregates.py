@@ -1,0 +1,95 @@
+"""`aggregate`: one number from the values in each neighbourhood."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kdstore.answers.neighbourhoods import Balls, Columns, Lists, Neighbourhoods
+from kdstore.answers.values import SlotValues
+from kdstore.common import options
+from kdstore.common.messages import show
+from kdstore.errors import ArgumentError, InputError
+from kdstore.filter.selection import SCANNED_ROWS_PER_HIT, SETUP_HITS
+from kdstore.kernels.arguments import ADD, DISTANCES, GREATEST, INVERSE, LEAST, STORED, UNIFORM
+from kdstore.query.numbers import floats_by_id
+from kdstore.query.voting import WEIGHTS
+from kdstore.tree.build.budget import Budget
+from kdstore.tree.search.folds import Folded, Folding, fold_lists, fold_ranges, totals_of
+from kdstore.tree.search.ranges import RangeSearch
+
+FOLDS = {"count": ADD, "sum": ADD, "mean": ADD, "min": LEAST, "max": GREATEST, "std": ADD}
+WEIGHTED = ("sum", "mean", "std")
+MAX_POWER = 16  # so that the weight of any distance up to 1e19 is more than 0
+WHOLE_FLOATS = 2.0**53
+Folder = Callable[[Folding], Folded]
+
+
+class Aggregate:
+    def __init__(self, near: Neighbourhoods, column: Any, how: Any, weights: Any, power: Any, budget: Budget) -> None:
+        self._near, self._how = near, options.choice("how", how, tuple(FOLDS))
+        is_weighted = options.choice("weights", weights, WEIGHTS) == "distance"
+        if is_weighted and how not in WEIGHTED:
+            raise ArgumentError("weights", f"must be 'uniform' for {how!r}; only a sum, a mean and std take weights")
+        if (power := options.number("power", power, 0)) > MAX_POWER:
+            raise ArgumentError("power", f"must be a number from 0 to {MAX_POWER}, not {power:g}")
+        self._values = None
+        if not (isinstance(column, str) and column == "distance") and not (column is None and how == "count"):
+            if column == "stored_distance" and column not in near.view.columns:  # as tables of results call it
+                column = "distance"
+            self._values = SlotValues.of(near.view, column, "aggregate", budget)
+        weighting = INVERSE if is_weighted and power else UNIFORM
+        self._folding = Folding(weighting, power, STORED if self._values else DISTANCES, FOLDS[how])
+
+    def __call__(self, near: Balls | Lists) -> Columns:
+        if isinstance(near, Balls) and self._how == "count" and not self._values:
+            return {"value": RangeSearch(self._near.selection.scope(), *near).count()}
+        fold, folding = self._listed(near) if isinstance(near, Lists) else self._searched(near)
+        folded = fold(folding)
+        if self._how == "count":
+            return {"value": folded.weights.astype(np.int64)}
+        if self._how == "std":  # about the mean, in a second pass, since the mean square less its square would cancel
+            return {
+                "value": np.sqrt(fold(folding._replace(centres=folded.means(), totals=self._folding.totals)).means())
+            }
+        values = folded.means() if self._how == "mean" else np.where(folded.weights > 0, folded.values, np.nan)
+        if folding.fold != ADD:
+            self._require_exact(values)
+        return {"value": values}
+
+    def _require_exact(self, extremes: np.ndarray) -> None:
+        kind = self._near.view.schema.columns.get(self._values.name, "") if self._values else ""
+        if self._values and "int" in kind and (np.abs(extremes) >= WHOLE_FLOATS).any():
+            raise InputError(
+                f"{show(self._values.name)} has whole numbers past 2**53, which the floats that aggregate returns "
+                "would round; use nearest or within, and read the column from the result"
+            )
+
+    def _listed(self, lists: Lists) -> tuple[Folder, Folding]:
+        offsets = np.arange(len(lists.ids) + 1) * lists.ids.shape[1]
+        return self._from_hits(offsets, lists.ids.reshape(-1), lists.distances.reshape(-1), lists.workers)
+
+    def _from_hits(self, offsets: np.ndarray, ids: np.ndarray, distances: Any, workers: int) -> tuple[Folder, Folding]:
+        folding = self._folding
+        if self._values:
+            folding = folding._replace(values=floats_by_id(self._near.view, self._values.name, ids, workers))
+        return lambda folding: fold_lists(offsets, distances, folding, workers), folding
+
+    def _searched(self, balls: Balls) -> tuple[Folder, Folding]:
+        view, selection, values, folding = self._near.view, self._near.selection, self._values, self._folding
+        scope = selection.scope().numbered
+        search = RangeSearch(scope, *balls)
+        if values and not values.is_read and search.size * SCANNED_ROWS_PER_HIT < view.live:
+            # A few queries read just their own values, until a loop of them has paid for the whole column.
+            counts = search.count()
+            values.looked_up += int(counts.sum()) + SETUP_HITS
+            if values.looked_up * SCANNED_ROWS_PER_HIT < view.live:
+                return self._from_hits(*search.collect(counts), balls.workers)
+        if values:
+            folding = folding._replace(values=values.array(view))
+        if values and folding.weighting == UNIFORM:
+            if (totals := values.derived.get((scope, folding.fold))) is None:
+                totals = totals_of(scope, selection.masks(), folding.values, folding.fold)
+                values.derived = {(scope, folding.fold): totals}
+            folding = folding._replace(totals=totals)
+        return lambda folding: fold_ranges(search, folding), folding

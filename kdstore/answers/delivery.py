@@ -1,0 +1,84 @@
+"""Where answers go: into arrays in the order of the queries or of the ids, or into an update."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kdstore.answers.neighbourhoods import Columns
+from kdstore.changes.new_values import NewValues
+from kdstore.system.limits import require_room
+from kdstore.tree.build.budget import Progress
+from kdstore.view import Held, View
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Tell = Callable[[Progress], object]
+Pieces = Iterable[tuple[Held, Columns]]
+
+
+def masked(values: np.ndarray) -> np.ndarray:
+    """Return `values`, masked where they are NaN if any is."""
+    is_missing = np.isnan(values)
+    return np.ma.MaskedArray(values, is_missing) if is_missing.any() else values
+
+
+def table_of(columns: Columns) -> "pa.Table":
+    import pyarrow as pa
+
+    from kdstore.common.arrow import from_numpy
+
+    return pa.Table.from_arrays(list(map(from_numpy, columns.values())), names=list(columns))
+
+
+def told(pieces: Pieces, view: View, tell: Tell) -> Iterator[tuple[Held, Columns]]:
+    done = 0
+    for held, columns in pieces:
+        yield held, columns
+        done += len(held.slots)
+        tell(Progress("measuring", done, view.live))
+
+
+def joined(rounds: Iterable[Columns], total: int | None, tell: Tell) -> Columns:
+    """Join the answers of one round or more."""
+    parts, done = [], 0
+    for columns in rounds:
+        parts.append(columns)
+        done += len(next(iter(columns.values())))
+        tell(Progress("measuring", done, total))
+    return parts[0] if len(parts) == 1 else {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def in_id_order(view: View, pieces: Pieces, empty: Columns) -> Columns:
+    """Return a row for each live point, given pieces in any order, and the `empty` answer to no queries."""
+    row_bytes = sum(values.itemsize * int(np.prod(values.shape[1:])) for values in empty.values())
+    require_room(view.live * (row_bytes + 4), f"the answers for {view.live:,} points", "store")
+    results = {name: np.empty((view.live, *values.shape[1:]), values.dtype) for name, values in empty.items()}
+    rows, done = {}, 0
+    for segment in view.segments:
+        rows[segment] = np.empty(segment.slots, np.uint32)
+        rows[segment][segment.by_id(segment.live_masks, slice(None))] = np.arange(
+            done, done + segment.live, dtype=np.uint32
+        )
+        done += segment.live
+    for held, columns in pieces:
+        own = rows[held.segment][held.slots].astype(np.intp)
+        for name, values in columns.items():
+            _whole_rows(results[name])[own] = _whole_rows(values)
+    return results
+
+
+def _whole_rows(values: np.ndarray) -> np.ndarray:
+    """View each row as one element, which NumPy moves several times faster."""
+    return values if values.ndim == 1 else values.view(f"V{values.itemsize * values.shape[1]}")[:, 0]
+
+
+def as_new_values(view: View, pieces: Pieces, empty: Columns, named: Callable[[Columns], Columns]) -> NewValues:
+    """`named` turns answers into the columns to store."""
+
+    def tables() -> Iterator[tuple[list[Held], "pa.Table"]]:
+        yield [], table_of(named(empty))  # so that a bad name is refused before any work
+        yield from (([held], table_of(named(columns))) for held, columns in pieces if len(held.slots))
+
+    return NewValues(tables(), view.live, units={})

@@ -1,0 +1,92 @@
+"""`count_pairs`: how many pairs lie in each bin of distance, or how much weight."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from kdstore.answers.delivery import Tell
+from kdstore.answers.values import SlotValues
+from kdstore.common.messages import show
+from kdstore.errors import ArgumentError
+from kdstore.kernels import calls
+from kdstore.kernels.arguments import ADD, BIN_COPIES, LEAF_SIZE, Bins, Histogram, Metric, Regions
+from kdstore.query.pairs import PairsRequest
+from kdstore.space import Space
+from kdstore.tree.build.budget import Budget, Progress
+from kdstore.tree.search.folds import totals_of
+from kdstore.tree.search.ranges import NO_FLOATS
+
+MAX_BINS = 100_000
+CELLS, CELLS_PER_BIN = 4096, 8  # of the table: at least so many, which fit the cache, and so many for each bin
+WIDE_BINS = 8  # that a subtree is tried against whole
+WIDE_SHARE = 1 / 64  # of the last edge. A narrower bin holds a subtree too seldom
+
+
+def edges_of(space: Space, edges: Any) -> np.ndarray:
+    """Return ascending distances. The first may be negative, to count the pairs at 0."""
+    try:
+        first, count = edges[0], len(edges)
+    except (TypeError, IndexError, KeyError):
+        first, count = None, 0
+    if isinstance(edges, str) or not 2 <= count <= MAX_BINS + 1:
+        raise ArgumentError("edges", f"must be from 2 to {MAX_BINS + 1:,} ascending distances, not {show(edges)}")
+    is_negative = isinstance(first, int | float | np.integer | np.floating) and first < 0
+    distances = np.array(
+        [-1.0 if is_negative and not row else space.distance("edges", edge) for row, edge in enumerate(edges)]
+    )
+    if (distances[1:] <= distances[:-1]).any():
+        row = int((distances[1:] <= distances[:-1]).argmax())
+        raise ArgumentError("edges", f"must ascend, but {distances[row + 1]:g} follows {distances[row]:g}")
+    return distances
+
+
+def _bins(metric: Metric, edges: np.ndarray, weights: np.ndarray, totals: np.ndarray) -> Bins:
+    limits = np.empty(len(edges))
+    calls.measure_limits(metric, edges, limits=limits)(0, len(edges))
+    # Floats order as their bits do, so cells are finest where the measures are small, as bins often are.
+    is_inner = (limits > 1e-300) & (edges < math.inf)
+    low, high = limits[is_inner][[0, -1]].view(np.int64).tolist() if is_inner.any() else (0, 0)
+    shift = max(((high - low) // max(CELLS, CELLS_PER_BIN * len(edges))).bit_length(), 32)
+    starts = (np.arange(low >> shift, (high >> shift) + 1) << shift).view(np.float64)
+    starts[0] = 0
+    widths = np.diff(np.minimum(edges, 1e300))
+    wide = np.argsort(widths)[-WIDE_BINS:]
+    wide = wide[widths[wide] >= edges[edges < math.inf][-1] * WIDE_SHARE] + 1
+    table = limits.searchsorted(starts).astype(np.uint32)
+    return Bins(
+        len(edges), limits, table, shift, low >> shift, len(table) - 1, wide, len(wide), weights, totals, NO_FLOATS
+    )
+
+
+def _weights(request: PairsRequest, weights: Any, budget: Budget) -> list[np.ndarray]:
+    """Return the weight in each slot of each side. It is empty for a side that has none."""
+    names = weights if isinstance(weights, tuple | list) and not request.is_own else [weights] * 2
+    if len(names) != 2:
+        raise ArgumentError("weights", f"must be a column's name, or one for each index, not {show(weights)}")
+    return [
+        NO_FLOATS if name is None else SlotValues.of(view, name, "weights", budget).array(view)
+        for view, name in zip(request.views, names, strict=True)
+    ]
+
+
+def count_pairs(request: PairsRequest, edges: np.ndarray, weights: Any, budget: Budget, tell: Tell) -> np.ndarray:
+    view = request.views[0]
+    (ours, theirs), scope = _weights(request, weights, budget), request.right.scope().numbered
+    bins = _bins(request.metric, edges, theirs, totals_of(scope, request.right.masks(), theirs, ADD).values)
+    total, bases = np.zeros(len(edges)), dict(zip(view.segments, view.scope.numbered.trees, strict=True))
+    slots = sum(segment.slots for segment in view.segments)
+
+    def bind(
+        bins: Bins, histograms: list[Histogram], metric: Metric, forest: calls.Forest, regions: Regions
+    ) -> calls.Call:
+        histograms.append(own := Histogram(np.zeros((len(edges), BIN_COPIES)), *np.zeros((2, len(edges)))))
+        return calls.bin_ranges(metric, forest, regions, bins, own)
+
+    for segment, slab, search in request.searches():
+        start, histograms = bases[segment].leaf_base * LEAF_SIZE + slab.start, []  # type: ignore[var-annotated]
+        search.run(functools.partial(bind, bins._replace(query_weights=ours[start : start + search.size]), histograms))
+        total += sum(own.sums + np.where(np.isfinite(own.sums), own.errors, 0) for own in histograms)
+        tell(Progress("counting", (start + search.size) * view.live // slots, view.live))
+    return total[1:] if weights is not None else total[1:].astype(np.int64)
