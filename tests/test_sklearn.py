@@ -37,8 +37,9 @@ def data(rng):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
-@pytest.mark.parametrize("kind", [KNeighborsClassifier, KNeighborsRegressor, KNeighborsTransformer])
-def test_estimators_pass_scikit_learns_checks(kind):
+@pytest.mark.parametrize("name", kdstore.sklearn.__all__)
+def test_estimators_pass_scikit_learns_checks(name):
+    kind = getattr(kdstore.sklearn, name)
     check_estimator(kind())
     check_dataframe_column_names_consistency(kind.__name__, kind())
 
@@ -277,7 +278,7 @@ def test_a_pickled_model_never_uses_a_changed_index(data, path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"metric": "cosine"}, "metric must be"),
+        ({"metric": "jaccard"}, "metric must be"),
         ({"metric_params": {"w": [1, 2, 3]}}, "only p"),
         ({"p": 0.5}, "p must be"),
         ({"weights": "gauss"}, "weights must be"),

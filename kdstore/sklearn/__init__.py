@@ -4,6 +4,22 @@ from kdstore.errors import import_extra
 
 import_extra("sklearn", "sklearn")
 
-from kdstore.sklearn.estimators import KNeighborsClassifier, KNeighborsRegressor, KNeighborsTransformer  # noqa: E402
+from kdstore.sklearn.estimators import (  # noqa: E402
+    KNeighborsClassifier,
+    KNeighborsRegressor,
+    KNeighborsTransformer,
+    NearestNeighbors,
+    RadiusNeighborsClassifier,
+    RadiusNeighborsRegressor,
+    RadiusNeighborsTransformer,
+)
 
-__all__ = ["KNeighborsClassifier", "KNeighborsRegressor", "KNeighborsTransformer"]
+__all__ = [
+    "KNeighborsClassifier",
+    "KNeighborsRegressor",
+    "KNeighborsTransformer",
+    "NearestNeighbors",
+    "RadiusNeighborsClassifier",
+    "RadiusNeighborsRegressor",
+    "RadiusNeighborsTransformer",
+]

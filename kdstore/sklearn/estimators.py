@@ -1,38 +1,48 @@
-"""The three estimators. Targets are stored in the index, and also held in memory by id, for quick predictions."""
+"""The estimators: their parameters, and what each makes of a row's neighbours."""
 
-import itertools
-import re
-from collections.abc import Callable, Sequence
+import warnings
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import (
-    ClassifierMixin,
-    ClassNamePrefixFeaturesOutMixin,
-    MultiOutputMixin,
-    RegressorMixin,
-    TransformerMixin,
-)
-from sklearn.utils import Tags, column_or_1d
-from sklearn.utils.multiclass import check_classification_targets, unique_labels
-from sklearn.utils.validation import validate_data
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from kdstore.common import options
-from kdstore.common.messages import listing, show
-from kdstore.common.names import unclashed
-from kdstore.errors import InputError, UnknownKeyError
-from kdstore.index import Index, Path
+from kdstore.errors import InputError
+from kdstore.index import Path
 from kdstore.query import voting
-from kdstore.sklearn.neighbors import MODES, Graph, NeighborsEstimator
-from kdstore.sklearn.stored import Columns
+from kdstore.sklearn import ballots
+from kdstore.sklearn.neighbors import MODES, ByCount, ByRadius, Graph, Unsupervised
+from kdstore.sklearn.targets import Classifier, Predictor, Regressor, Weights
 
 
-class _Predictor(MultiOutputMixin, NeighborsEstimator):
+class NearestNeighbors(ByCount, ByRadius, Unsupervised):
+    """Finds neighbours by count or by radius. `path` and `overwrite` are as in `KNeighborsClassifier`."""
+
+    def __init__(
+        self,
+        *,
+        n_neighbors: int = 5,
+        radius: float = 1.0,
+        algorithm: str = "auto",
+        leaf_size: int = 30,
+        metric: str = "minkowski",
+        p: float = 2,
+        metric_params: dict[str, Any] | None = None,
+        n_jobs: int | None = None,
+        path: Path | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        self.n_neighbors, self.radius, self.algorithm, self.leaf_size = n_neighbors, radius, algorithm, leaf_size
+        self.p, self.metric, self.metric_params, self.n_jobs = p, metric, metric_params, n_jobs
+        self.path, self.overwrite = path, overwrite
+
+
+class _CountPredictor(ByCount, Predictor):
     def __init__(
         self,
         n_neighbors: int = 5,
         *,
-        weights: str | Callable[[np.ndarray], np.ndarray] | None = "uniform",
+        weights: Weights = "uniform",
         algorithm: str = "auto",
         leaf_size: int = 30,
         p: float = 2,
@@ -46,74 +56,6 @@ class _Predictor(MultiOutputMixin, NeighborsEstimator):
         self.n_neighbors, self.weights, self.algorithm, self.leaf_size = n_neighbors, weights, algorithm, leaf_size
         self.p, self.metric, self.metric_params, self.n_jobs = p, metric, metric_params, n_jobs
         self.path, self.overwrite, self.column = path, overwrite, column
-
-    def _check_targets(self, y: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
-
-    def _learn(self, outputs: list[np.ndarray], adding: bool) -> None:
-        """Hold each output's targets, after the known ones if `adding`."""
-        raise NotImplementedError
-
-    def fit(self, X: Any, y: Any) -> Self:
-        """Build the index. A file at `path` is replaced only if this estimator made it, or with `overwrite`."""
-        self._check_params()
-        self._weighting()
-        with self._fitting() as overwrite:
-            X, y = validate_data(self, X, y, multi_output=True)
-            columns = self._columns(y := self._check_targets(y))
-            self._build(X, _widened(columns), overwrite)
-        self._names, self._is_flat = list(columns), y.ndim == 1
-        self._learn(list(columns.values()), adding=False)
-        return self
-
-    def partial_fit(self, X: Any, y: Any) -> Self:
-        """Append rows to the index, or build it if there is none."""
-        if not self.__sklearn_is_fitted__():
-            return self.fit(X, y)
-        self._fitted()
-        X, y = validate_data(self, X, y, multi_output=True, reset=False)
-        outputs = list(self._columns(self._check_targets(y)).values())
-        if len(outputs) != len(self._names):
-            raise InputError(f"y has {len(outputs)} outputs, but the estimator was fitted with {len(self._names)}")
-        self._check_addition(outputs)
-        if self._append(X, _widened(dict(zip(self._names, outputs, strict=True)))):
-            self._learn(outputs, adding=True)
-        return self
-
-    def _check_addition(self, outputs: list[np.ndarray]) -> None:
-        """Refuse, before they are stored, targets that can't join the known ones."""
-
-    def _stem(self, features: Sequence[str]) -> str:
-        """Return the targets' name in the index: `column`, prefixed if a feature has taken that."""
-        stems = [re.sub(r"_\d+\Z", "", feature) for feature in features]  # several outputs are numbered
-        return unclashed(self.column, {*features, *stems})
-
-    def _columns(self, y: np.ndarray) -> Columns:
-        stem = self._stem(getattr(self, "feature_names_in_", ()))
-        return {stem: y} if y.ndim == 1 else {f"{stem}_{i}": output for i, output in enumerate(y.T)}
-
-    def _read_targets(self, index: Index) -> None:
-        stem = self.column if self.column in index.columns else self._stem(index.layout.names or ())
-        numbered = itertools.takewhile(index.columns.__contains__, (f"{stem}_{i}" for i in itertools.count()))
-        names = [stem] if stem in index.columns else list(numbered)
-        if not names:
-            raise UnknownKeyError(
-                f"the index has no column {show(self.column)}; set column= to one of {listing(index.columns)}"
-            )
-        outputs: Columns = {}
-        for rows in index.iter_records():
-            for name in names:
-                if np.ma.is_masked(values := rows[name]) or (values != values).any():
-                    raise InputError(f"{show(name)} has missing values; Index.classify and Index.regress allow those")
-                if name not in outputs:  # deleted ids are never looked up, so any real value will do for them
-                    outputs[name] = np.full(index.next_id, values[0], values.dtype)
-                outputs[name][rows.ids] = values
-        self._learn([outputs.get(name, np.zeros(index.next_id)) for name in names], adding=False)
-        self._names, self._is_flat = names, names == [stem]
-
-    def _weighting(self) -> str | Callable[[np.ndarray], np.ndarray]:
-        weights = "uniform" if self.weights is None else self.weights
-        return weights if callable(weights) else options.choice("weights", weights, voting.WEIGHTS)
 
     def _voters(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         """Return the ids of each row's neighbours, and their weights."""
@@ -129,88 +71,12 @@ class _Predictor(MultiOutputMixin, NeighborsEstimator):
         return ids, voting.settle(weights)
 
 
-def _widened(columns: Columns) -> Columns:
-    """Return columns in types that later batches will fit too."""
-    wide = {"i": np.int64, "u": np.int64, "f": np.float64}
-    return {
-        name: y.astype(wide[y.dtype.kind]) if y.dtype.kind in wide and y.itemsize < 8 else y
-        for name, y in columns.items()
-    }
-
-
-def _union(*labels: np.ndarray) -> np.ndarray:
-    """Return the distinct labels, ascending. An empty array has no say in their type."""
-    return np.unique(np.concatenate([some for some in labels if len(some)] or labels[-1:]))
-
-
-def _check_same_kind(classes: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
-    for known, labels in zip(classes, outputs, strict=True):
-        if len(known):
-            unique_labels(known[:1], labels[:1])  # refuses a mix of text and numbers
-
-
-def _declared(classes: Any, y: np.ndarray) -> list[np.ndarray]:
-    """Return the `classes` of `partial_fit` as an array for each output, having checked that they suit `y`."""
-    outputs = list(y.T) if y.ndim == 2 else [y.reshape(-1)]
-    items = list(classes) if np.iterable(classes) else [classes]
-    is_nested = len(items) > 0 and np.ndim(items[0]) > 0
-    declared = [np.unique(labels) for labels in (items if is_nested else [items] * len(outputs))]
-    if len(declared) != len(outputs):
-        raise InputError(f"classes has {len(declared)} lists of labels; give one for each of {len(outputs)} outputs")
-    _check_same_kind(declared, outputs)
-    return declared
-
-
-class KNeighborsClassifier(ClassifierMixin, _Predictor):
+class KNeighborsClassifier(_CountPredictor, Classifier):
     """Predicts by a vote of the nearest training points, with the parameters of scikit-learn's class.
 
     `algorithm` and `leaf_size` have no effect. With `path`, the index is kept in that file, with the labels in
     `column`, and an estimator given the same `path` predicts without being fitted. Clones are always in memory.
     """
-
-    _FITTED = (*_Predictor._FITTED, "classes_", "outputs_2d_")
-
-    def _check_targets(self, y: np.ndarray) -> np.ndarray:
-        y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
-        check_classification_targets(y)
-        return y
-
-    def _check_addition(self, outputs: list[np.ndarray]) -> None:
-        _check_same_kind(self._classes, outputs)
-
-    def _learn(self, outputs: list[np.ndarray], adding: bool) -> None:
-        every_classes, every_votes = [], []
-        for output, labels in enumerate(outputs):
-            seen, votes = np.unique(labels, return_inverse=True)
-            known = self._classes[output] if adding else seen[:0]
-            declared = self.declared_classes_[output] if hasattr(self, "declared_classes_") else seen[:0]
-            classes = _union(known, declared, seen)
-            if len(classes) > len(seen):
-                votes = classes.searchsorted(seen)[votes]
-            if len(known):
-                earlier = self._votes[output]
-                earlier = earlier if len(classes) == len(known) else classes.searchsorted(known)[earlier]
-                votes = np.concatenate([earlier, votes])
-            every_classes.append(classes)
-            every_votes.append(votes.astype(np.min_scalar_type(len(classes))))
-        self._classes: list[np.ndarray] = every_classes
-        self._votes: list[np.ndarray] = every_votes  # each id's place among the classes
-        self.outputs_2d_ = len(outputs) > 1
-        self.classes_ = every_classes if self.outputs_2d_ else every_classes[0]
-
-    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
-        """Append rows to the index, or build it if there is none.
-
-        `classes` are labels to have in `classes_` even if no row has them yet: for several outputs, a list for each.
-        Other labels are welcome too.
-        """
-        declared = None if classes is None else _declared(classes, np.asarray(y))
-        super().partial_fit(X, y)
-        if declared is not None:
-            before = getattr(self, "declared_classes_", declared)
-            self.declared_classes_: list[np.ndarray] = list(map(_union, before, declared))
-            self._learn([known[:0] for known in self._classes], adding=True)
-        return self
 
     def predict(self, X: Any) -> np.ndarray:
         """Return each row's label. A tied vote goes to the smallest. With None, predict each training point."""
@@ -230,23 +96,9 @@ class KNeighborsClassifier(ClassifierMixin, _Predictor):
         ]
         return shares if self.outputs_2d_ else shares[0]
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_label = True
-        return tags
 
-
-class KNeighborsRegressor(RegressorMixin, _Predictor):
+class KNeighborsRegressor(_CountPredictor, Regressor):
     """Predicts the mean target of the nearest training points. The parameters are `KNeighborsClassifier`'s."""
-
-    def _check_targets(self, y: np.ndarray) -> np.ndarray:
-        return y.astype(np.float64)
-
-    def _learn(self, outputs: list[np.ndarray], adding: bool) -> None:
-        if any(values.dtype.kind not in "biuf" for values in outputs):
-            raise InputError(f"regression needs numbers, but {show(self.column)} holds none; use KNeighborsClassifier")
-        values = np.array(outputs, np.float64)
-        self._values: np.ndarray = np.hstack([self._values, values]) if adding else values
 
     def predict(self, X: Any) -> np.ndarray:
         """Return each row's mean. With None, predict each training point from the others."""
@@ -255,7 +107,143 @@ class KNeighborsRegressor(RegressorMixin, _Predictor):
         return means[0] if self._is_flat else np.column_stack(means)
 
 
-class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NeighborsEstimator):
+class RadiusNeighborsClassifier(ByRadius, Classifier):
+    """Predicts by a vote of the training points within `radius`. The other parameters are `KNeighborsClassifier`'s.
+
+    A row with no neighbours gets `outlier_label`: a label, one for each output, or "most_frequent". With None,
+    such a row is refused.
+    """
+
+    def __init__(
+        self,
+        radius: float = 1.0,
+        *,
+        weights: Weights = "uniform",
+        algorithm: str = "auto",
+        leaf_size: int = 30,
+        p: float = 2,
+        metric: str = "minkowski",
+        outlier_label: Any = None,
+        metric_params: dict[str, Any] | None = None,
+        n_jobs: int | None = None,
+        path: Path | None = None,
+        overwrite: bool = False,
+        column: str = "target",
+    ) -> None:
+        self.radius, self.weights, self.algorithm, self.leaf_size = radius, weights, algorithm, leaf_size
+        self.p, self.metric, self.metric_params, self.n_jobs = p, metric, metric_params, n_jobs
+        self.path, self.overwrite, self.column = path, overwrite, column
+        self.outlier_label = outlier_label
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Build the index. A file at `path` is replaced only if this estimator made it, or with `overwrite`."""
+        super().fit(X, y)
+        self._outlier_labels()
+        return self
+
+    @property
+    def outlier_label_(self) -> list[Any] | None:
+        """Each output's label for a row with no neighbours."""
+        self._fitted()
+        return self._outlier_labels()
+
+    def _outlier_labels(self) -> list[Any] | None:
+        if self.outlier_label is None:
+            return None
+        if not isinstance(self.outlier_label, str) or self.outlier_label != "most_frequent":
+            return ballots.outlier_labels(self.outlier_label, self._classes)
+        live = self._live_ids()
+        return [
+            classes[np.bincount(votes[live]).argmax()]
+            for classes, votes in zip(self._classes, self._votes, strict=True)
+        ]
+
+    def _shares(self, X: Any) -> list[tuple[np.ndarray, np.ndarray, Any]]:
+        """Return, for each output, the classes' shares, the rows in which nobody votes, and the label for those."""
+        hits = self._hits(X)
+        weights = ballots.weigh(hits, self._weighting())
+        outliers = np.flatnonzero(hits.sums(weights) == 0)
+        labels = self._outlier_labels() if len(outliers) else [None] * len(self._classes)
+        if labels is None:
+            raise InputError(
+                f"No neighbors found for {len(outliers):,} of the rows, the first being row {outliers[0]}; "
+                "use a larger radius, or set outlier_label"
+            )
+        return [
+            (ballots.shares(hits, votes.take(hits.ids), weights, len(classes)), outliers, label)
+            for classes, votes, label in zip(self._classes, self._votes, labels, strict=True)
+        ]
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return each row's label. A tied vote goes to the smallest. With None, predict each training point."""
+        outputs = []
+        for (shares, outliers, label), classes in zip(self._shares(X), self._classes, strict=True):
+            outputs.append(classes[shares.argmax(axis=1)])
+            if len(outliers):
+                outputs[-1] = outputs[-1].astype(np.append(classes, label).dtype)  # its text may be longer
+                outputs[-1][outliers] = label
+        return np.column_stack(outputs) if self.outputs_2d_ else outputs[0]
+
+    def predict_proba(self, X: Any) -> np.ndarray | list[np.ndarray]:
+        """Return each class's share of the vote, in the order of `classes_`; for several outputs, a list of those."""
+        outputs = []
+        for (shares, outliers, label), classes in zip(self._shares(X), self._classes, strict=True):
+            if len(outliers):
+                shares[outliers] = is_label = classes == label
+                if not is_label.any():
+                    warnings.warn(f"Outlier label {label} is not in training classes, so it has no share", stacklevel=2)
+            outputs.append(shares)
+        return outputs if self.outputs_2d_ else outputs[0]
+
+
+class RadiusNeighborsRegressor(ByRadius, Regressor):
+    """Predicts the mean target of the training points within `radius`. See `KNeighborsClassifier` for the rest."""
+
+    def __init__(
+        self,
+        radius: float = 1.0,
+        *,
+        weights: Weights = "uniform",
+        algorithm: str = "auto",
+        leaf_size: int = 30,
+        p: float = 2,
+        metric: str = "minkowski",
+        metric_params: dict[str, Any] | None = None,
+        n_jobs: int | None = None,
+        path: Path | None = None,
+        overwrite: bool = False,
+        column: str = "target",
+    ) -> None:
+        self.radius, self.weights, self.algorithm, self.leaf_size = radius, weights, algorithm, leaf_size
+        self.p, self.metric, self.metric_params, self.n_jobs = p, metric, metric_params, n_jobs
+        self.path, self.overwrite, self.column = path, overwrite, column
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return each row's mean, or NaN if it has no neighbours. With None, predict each training point."""
+        hits = self._hits(X)
+        weights = ballots.weigh(hits, self._weighting())
+        if not (totals := hits.sums(weights)).all():
+            warnings.warn(
+                "One or more samples have no neighbors within specified radius; predicting NaN.", stacklevel=2
+            )
+            totals[totals == 0] = np.nan
+        means = [hits.sums(values.take(hits.ids) * weights) / totals for values in self._values]
+        return means[0] if self._is_flat else np.column_stack(means)
+
+
+class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Unsupervised):
+    mode: str
+
+    @property
+    def _n_features_out(self) -> int:
+        return self._fitted().next_id
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        options.choice("mode", self.mode, MODES)
+
+
+class KNeighborsTransformer(ByCount, _Transformer):
     """Turns rows into a sparse graph of their neighbours, for estimators that take `metric="precomputed"`.
 
     `path` and `overwrite` are as in `KNeighborsClassifier`.
@@ -279,27 +267,33 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, N
         self.p, self.metric, self.metric_params, self.n_jobs = p, metric, metric_params, n_jobs
         self.path, self.overwrite = path, overwrite
 
-    @property
-    def _n_features_out(self) -> int:
-        return self._fitted().next_id
-
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Build the index. A file at `path` is replaced only if this estimator made it, or with `overwrite`."""
-        self._check_params()
-        options.choice("mode", self.mode, MODES)
-        with self._fitting() as overwrite:
-            self._build(validate_data(self, X), {}, overwrite)
-        return self
-
-    def partial_fit(self, X: Any, y: Any = None) -> Self:
-        """Append rows to the index, or build it if there is none. Each row adds a column to the graph."""
-        if not self.__sklearn_is_fitted__():
-            return self.fit(X)
-        self._fitted()
-        self._append(validate_data(self, X, reset=False), {})
-        return self
-
     def transform(self, X: Any) -> Graph:
         """Return the graph. Distances come with one more neighbour, since a training point is its own nearest."""
         count = self.n_neighbors + 1 if self.mode == "distance" else self.n_neighbors
         return self.kneighbors_graph(X, count, self.mode)
+
+
+class RadiusNeighborsTransformer(ByRadius, _Transformer):
+    """Like `KNeighborsTransformer`, but the graph holds the neighbours within `radius`."""
+
+    def __init__(
+        self,
+        *,
+        mode: str = "distance",
+        radius: float = 1.0,
+        algorithm: str = "auto",
+        leaf_size: int = 30,
+        metric: str = "minkowski",
+        p: float = 2,
+        metric_params: dict[str, Any] | None = None,
+        n_jobs: int | None = None,
+        path: Path | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        self.mode, self.radius, self.algorithm, self.leaf_size = mode, radius, algorithm, leaf_size
+        self.p, self.metric, self.metric_params, self.n_jobs = p, metric, metric_params, n_jobs
+        self.path, self.overwrite = path, overwrite
+
+    def transform(self, X: Any) -> Graph:
+        """Return the graph, with each row's neighbours nearest first."""
+        return self.radius_neighbors_graph(X, mode=self.mode, sort_results=True)

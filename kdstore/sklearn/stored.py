@@ -11,16 +11,17 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 import kdstore
-from kdstore.errors import IndexExistsError, InputError, KDStoreError, MissingFileError, StaleIndexError
+from kdstore.errors import IndexExistsError, KDStoreError, MissingFileError, StaleIndexError
 from kdstore.index import Index, Path
-
-Columns = dict[str, np.ndarray]
+from kdstore.sklearn import metrics
+from kdstore.sklearn.metrics import Columns
 
 
 class StoredEstimator(BaseEstimator):
     path: Path | None
     overwrite: bool
     n_jobs: int | None
+    metric: str
 
     # What an estimator learns by opening its file.
     _FITTED: ClassVar[tuple[str, ...]] = ("index_", "n_features_in_", "n_samples_fit_", "feature_names_in_")
@@ -106,12 +107,19 @@ class StoredEstimator(BaseEstimator):
             raise failures[0]
         raise MissingFileError(f"the index of this pickled estimator isn't at {' or '.join(places)}; {advice}")
 
+    def _live_ids(self) -> np.ndarray:
+        if len(self.index_) == self.index_.next_id:
+            return np.arange(len(self.index_))
+        return np.concatenate([np.empty(0, np.int64), *(rows.ids for rows in self.index_.iter_records())])
+
+    def _form(self) -> metrics.Form:
+        """Return how the index holds its rows. That may not suit a `metric` that was set after the fit."""
+        return metrics.checked_form(self.metric, self.index_)
+
     def _attach(self, index: Index) -> None:
-        space, _, names = index.layout
-        if space != "flat":
-            raise InputError(f"estimators need flat space, but {index.path} is in the {space} space; query the Index")
+        metrics.checked_form(self.metric, index)
         self._read_targets(index)
-        if names is not None:
+        if (names := index.layout.names) not in (None, metrics.UNNAMED_ANGLES):
             self.feature_names_in_ = np.array(names, object)
         self._hold(index)
 
@@ -157,9 +165,10 @@ class StoredEstimator(BaseEstimator):
 
     def _build(self, points: np.ndarray, columns: Columns, overwrite: bool) -> None:
         names = list(getattr(self, "feature_names_in_", [])) or None
-        table = points if names is None else dict(zip(names, points.T, strict=True))
+        form = metrics.form_for(self.metric)
+        rows, extra = form.rows(points, names)
         index = kdstore.build(
-            self.path, table, coords=names, values=columns, space="flat", workers=self._workers, overwrite=overwrite
+            self.path, **rows, values=columns | extra, space=form.space, workers=self._workers, overwrite=overwrite
         )
         self._hold(index)
         self._claim()
@@ -167,11 +176,12 @@ class StoredEstimator(BaseEstimator):
     def _append(self, points: np.ndarray, columns: Columns) -> bool:
         """Add rows, and return whether they directly follow the known ones. Another writer may have come between."""
         index, known = self.index_, self.n_samples_fit_
+        rows, extra = self._form().bare_rows(points, index)
         is_own = index.path is not None and self._owns(index.path)
         if index.path is not None:  # it may be read-only, having been opened or unpickled
             index.refresh()  # which refuses a path that now holds another index
             index = kdstore.open(index.path, "r+", workers=self._workers)
-        follows = index.append(points, values=columns).start == known
+        follows = index.append(**rows, values=columns | extra).start == known
         if not follows:
             self._attach(index)
             return False
