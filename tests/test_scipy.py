@@ -84,7 +84,7 @@ def test_every_list_is_its_own_and_the_collector_is_left_as_it_was(rng):
     assert gc.isenabled()
     gc.disable()
     try:
-        tree.query_pairs(0.1)
+        tree.query_ball_tree(tree, 0.1)
         assert not gc.isenabled()
     finally:
         gc.enable()

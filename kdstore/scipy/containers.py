@@ -19,9 +19,11 @@ LIST_BYTES, LISTED_ID_BYTES, HASHED_PAIR_BYTES = 80, 48, 200  # roughly, with th
 
 
 @contextlib.contextmanager
-def _making(nbytes: int, what: str, instead: str) -> Iterator[None]:
-    """Refuse objects that won't fit, and pause the collector, which would search them for cycles over and over."""
-    require_room(nbytes, what, instead)
+def _collector_paused() -> Iterator[None]:
+    """Keep the collector from searching new lists for cycles over and over.
+
+    Tuples of ints are quicker made with it running: it sees each once, still in the cache, and then forgets it.
+    """
     if not gc.isenabled():
         yield
         return
@@ -45,7 +47,8 @@ def sorted_by_row(rows: np.ndarray, ids: np.ndarray, id_count: int) -> np.ndarra
 def id_lists(counts: np.ndarray, ids: np.ndarray, sort: bool = False) -> np.ndarray:
     """Return an array of lists: `ids`, cut into those lengths."""
     nbytes = LIST_BYTES * len(counts) + LISTED_ID_BYTES * len(ids)
-    with _making(nbytes, f"{len(ids):,} hits in lists", "fewer points at a time, or Index.within"):
+    require_room(nbytes, f"{len(ids):,} hits in lists", "fewer points at a time, or Index.within")
+    with _collector_paused():
         stops = counts.cumsum()
         if len(counts) <= FEW_LISTS:
             flat = ids.tolist()
@@ -62,18 +65,10 @@ def id_lists(counts: np.ndarray, ids: np.ndarray, sort: bool = False) -> np.ndar
         return lists
 
 
-def _tuples(pairs: Pairs) -> list[tuple[int, int]]:
-    """Return them all at once. Hashing is quicker with nothing in between, since its cache misses then overlap."""
-    return list(zip(pairs.left.data, pairs.right.data, strict=True))
-
-
-def _hashing(pairs: Pairs) -> contextlib.AbstractContextManager[None]:
-    return _making(HASHED_PAIR_BYTES * len(pairs), f"{len(pairs):,} pairs as tuples", 'output_type="ndarray"')
-
-
-def pair_set(pairs: Pairs) -> set[tuple[int, int]]:
-    with _hashing(pairs):
-        return set(_tuples(pairs))
+def tuples(pairs: Pairs) -> Iterator[tuple[int, int]]:
+    """Return the pairs as keys for a set or a dict, if that will fit."""
+    require_room(HASHED_PAIR_BYTES * len(pairs), f"{len(pairs):,} pairs as tuples", 'output_type="ndarray"')
+    return zip(pairs.left.data, pairs.right.data, strict=True)
 
 
 def distance_matrix(pairs: Pairs, shape: tuple[int, int], output_type: str) -> Any:
@@ -83,13 +78,11 @@ def distance_matrix(pairs: Pairs, shape: tuple[int, int], output_type: str) -> A
         entries["i"], entries["j"], entries["v"] = pairs.left, pairs.right, pairs.distances
         return entries
     if output_type == "dict":
-        with _hashing(pairs):
-            return dict(zip(_tuples(pairs), pairs.distances.data, strict=True))
+        return dict(zip(tuples(pairs), pairs.distances.data, strict=True))
     kind = getattr(import_extra("scipy.sparse", "sparse"), output_type)
     if output_type.startswith("coo"):
         return kind((pairs.distances, (pairs.left, pairs.right)), shape=shape)
     matrix = kind(shape)
-    with _hashing(pairs):
-        # The public ways to fill one sort the entries or check each in Python, which takes several times as long.
-        matrix._dict.update(zip(_tuples(pairs), pairs.distances, strict=True))
+    # The public ways to fill one sort the entries or check each in Python, which takes several times as long.
+    matrix._dict.update(zip(tuples(pairs), pairs.distances, strict=True))
     return matrix

@@ -183,7 +183,7 @@ class cKDTree:
         """Return each pair `(i, j)` within `r`, with `i < j`, in a "set" or as the rows of an "ndarray"."""
         options.choice("output_type", output_type, ("set", "ndarray"))
         pairs = self._pairs(None, r, p, eps)
-        return containers.pair_set(pairs) if output_type == "set" else np.column_stack([pairs.left, pairs.right])
+        return set(containers.tuples(pairs)) if output_type == "set" else np.column_stack([pairs.left, pairs.right])
 
     def count_neighbors(self, other: Any, r: Any, p: float = 2.0, weights: Any = None, cumulative: bool = True) -> Any:
         """Count the pairs of one of our points and one of the other tree's within each `r`, or sum their weights.

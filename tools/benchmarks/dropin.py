@@ -123,10 +123,10 @@ def estimators(bench):
         ("cosine", 8, 20_000, 0.03),
     ]:
         points, queries = inputs.uniform(bench.size(count), dim), inputs.uniform(bench.size(count // 4), dim, seed=1)
-        labels = (points[:, 0] * 5).astype(int)
+        labels = np.floor(points[:, 0] * 5)
         cases = {
             "NearestNeighbors": ({}, "kneighbors", same_neighbours),
-            "RadiusNeighborsClassifier": ({"outlier_label": 0}, "predict", close),
+            "RadiusNeighborsClassifier": ({"outlier_label": 0.0}, "predict", close),
             "RadiusNeighborsRegressor": ({}, "predict", close),
             "RadiusNeighborsTransformer": ({}, "transform", same_matrices),
         }
