@@ -8,7 +8,9 @@ import pytest
 from sklearn import neighbors as theirs
 from sklearn.cluster import DBSCAN
 from sklearn.manifold import Isomap
+from sklearn.metrics.pairwise import cosine_distances
 from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import check_estimator
 
 import kdstore
 from kdstore import sklearn as ours
@@ -153,6 +155,30 @@ def test_cosine_is_exact_at_right_angles_and_takes_any_length():
     assert model.kneighbors([[5, 0, 0]], 3)[0].tolist() == [[0, 1, 2]]
 
 
+@pytest.mark.parametrize("zeros", [0, 1, 12])
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_row_of_zeros_is_at_cosine_distance_1_from_every_row(rng, zeros, is_own):
+    points, queries = rng.normal(size=(2, 20, 3))
+    points[3 : 3 + zeros] = queries[:2] = 0
+    model, rows = ours.NearestNeighbors(metric="cosine").fit(points), None if is_own else queries
+    expected = cosine_distances(points if is_own else queries, points) + np.diag([np.inf if is_own else 0] * 20)
+
+    for k in (1, 5, 14, 20 - is_own):
+        distances, ids = model.kneighbors(rows, k)
+        np.testing.assert_allclose(distances, np.sort(expected)[:, :k], atol=1e-14)
+        np.testing.assert_allclose(distances, np.take_along_axis(expected, ids, 1), atol=1e-14)
+        assert {len(set(row)) for row in ids} == {k}
+    for radius in (0.9, 1, 1.5):
+        found = model.radius_neighbors(rows, radius, sort_results=True)[1]
+        assert list(map(list, found)) == [list(row.argsort(kind="stable")[: sum(row <= radius)]) for row in expected]
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.parametrize("name", ["NearestNeighbors", "KNeighborsClassifier", "RadiusNeighborsTransformer"])
+def test_cosine_estimators_pass_scikit_learns_checks(name):
+    check_estimator(getattr(ours, name)(metric="cosine"))
+
+
 def test_haversine_takes_a_float32_pole_and_any_longitude():
     model = ours.NearestNeighbors(metric="haversine").fit(np.float32([[np.pi / 2, 0], [0, 0]]))
 
@@ -162,7 +188,6 @@ def test_haversine_takes_a_float32_pole_and_any_longitude():
 @pytest.mark.parametrize(
     ("settings", "rows", "message"),
     [
-        ({"metric": "cosine"}, [[1, 1], [0, 0]], "row 1 is all zeros"),
         ({"metric": "haversine"}, [[0, 0, 0], [0, 0, 0]], "2 features"),
         ({"metric": "haversine"}, [[0, 0], [48.85, 2.35]], "row 1 .* in radians"),
         ({"radius": -1}, [[0], [1]], "radius must be"),

@@ -7,11 +7,11 @@ import numpy as np
 
 from kdstore.common.messages import show
 from kdstore.errors import InputError
-from kdstore.sklearn.neighbors import Hits
+from kdstore.sklearn.neighbors import Neighborhoods
 from kdstore.system.limits import require_room
 
 
-def weigh(hits: Hits, weighting: str | Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+def weigh(hits: Neighborhoods, weighting: str | Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """Return each hit's weight. In a row with infinite ones, those share all the weight."""
     if weighting == "uniform":
         return np.ones(len(hits.ids))
@@ -30,7 +30,7 @@ def weigh(hits: Hits, weighting: str | Callable[[np.ndarray], np.ndarray]) -> np
     return np.where(hits.spread(hits.sums(is_exact) > 0), is_exact, weights) if is_exact.any() else weights
 
 
-def shares(hits: Hits, classes: np.ndarray, weights: np.ndarray, class_count: int) -> np.ndarray:
+def shares(hits: Neighborhoods, classes: np.ndarray, weights: np.ndarray, class_count: int) -> np.ndarray:
     """Return each class's share of each row's weight: all zero if there is none."""
     size = len(hits.counts) * class_count
     require_room(16 * size, f"shares of {class_count:,} classes", "fewer rows at a time")

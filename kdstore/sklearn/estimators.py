@@ -11,6 +11,7 @@ from kdstore.errors import InputError
 from kdstore.index import Path
 from kdstore.query import voting
 from kdstore.sklearn import ballots
+from kdstore.sklearn.metrics import live_ids
 from kdstore.sklearn.neighbors import MODES, ByCount, ByRadius, Graph, Unsupervised
 from kdstore.sklearn.targets import Classifier, Predictor, Regressor, Weights
 
@@ -152,7 +153,7 @@ class RadiusNeighborsClassifier(ByRadius, Classifier):
             return None
         if not isinstance(self.outlier_label, str) or self.outlier_label != "most_frequent":
             return ballots.outlier_labels(self.outlier_label, self._classes)
-        live = self._live_ids()
+        live = live_ids(self.index_)
         return [
             classes[np.bincount(votes[live]).argmax()]
             for classes, votes in zip(self._classes, self._votes, strict=True)

@@ -51,7 +51,9 @@ class NeighborsEstimator(StoredEstimator):
 
     def _queries(self, X: Any) -> dict[str, Any]:
         """Return the arguments that give rows to a search."""
-        return self._form().bare_rows(validate_data(self, X, reset=False), self.index_)[0]
+        form = self._form()
+        rows, _ = form.bare_rows(validate_data(self, X, reset=False), self.index_)
+        return rows | {"points": form.as_queries(rows["points"])}
 
     def _graph(self, offsets: np.ndarray, ids: np.ndarray, distances: np.ndarray, mode: str) -> Graph:
         values = distances if mode == "distance" else np.ones(len(ids))
@@ -97,9 +99,8 @@ class ByCount(NeighborsEstimator):
         if k > len(index) - (X is None):
             bound = "less than" if X is None else "at most"
             raise InputError(f"n_neighbors must be {bound} the fitted n_samples = {len(index)}, not {k}")
-        search: dict[str, Any] = {"k": k, "p": self._exponent(), "workers": self._workers}
-        distances, ids = index.self_nearest(**search) if queries is None else index.nearest(**queries, **search)
-        return (form.distances(distances), ids) if return_distance else ids
+        distances, ids = form.nearest(index, queries, k, p=self._exponent(), workers=self._workers)
+        return (distances, ids) if return_distance else ids
 
     def kneighbors_graph(self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity") -> Graph:
         """Return a CSR matrix of ones or distances, with a row for each query, nearest first, and a column per id."""
@@ -108,7 +109,7 @@ class ByCount(NeighborsEstimator):
         return self._graph(np.arange(0, ids.size + 1, ids.shape[1]), ids.reshape(-1), distances.reshape(-1), mode)
 
 
-class Hits(NamedTuple):
+class Neighborhoods(NamedTuple):
     """Row `i` owns `offsets[i]:offsets[i + 1]` of `ids` and `distances`."""
 
     offsets: np.ndarray
@@ -134,10 +135,10 @@ class Hits(NamedTuple):
         parts = (values[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist()))
         return np.fromiter(parts, object, len(self.offsets) - 1)
 
-    def without(self, is_dropped: np.ndarray) -> "Hits":
+    def without(self, is_dropped: np.ndarray) -> "Neighborhoods":
         if not len(dropped := np.flatnonzero(is_dropped)):
             return self
-        return Hits(
+        return Neighborhoods(
             self.offsets - dropped.searchsorted(self.offsets), self.ids[~is_dropped], self.distances[~is_dropped]
         )
 
@@ -150,17 +151,20 @@ class ByRadius(NeighborsEstimator):
             options.number("radius", self.radius, 0)
         super()._check_params()
 
-    def _hits(self, X: Any, radius: Any = None, sort: bool = False) -> Hits:
+    def _hits(self, X: Any, radius: Any = None, sort: bool = False) -> Neighborhoods:
         index, form = self._fitted(), self._form()
         radius = self.radius if radius is None else radius
         radii = np.asarray(radius if np.ndim(radius) else options.number("radius", radius, 0), np.float64)
         if not (radii >= 0).all():
             raise InputError(f"each radius must be a number from 0 up, not {radii.min()}")
         if X is None:
-            own = index.get(self._live_ids())
-        queries = {"points": own.points} if X is None else self._queries(X)
+            own = index.get(metrics.live_ids(index))
+        queries = {"points": form.as_queries(own.points)} if X is None else self._queries(X)
         found = index.within(**queries, radius=form.reach(radii), p=self._exponent(), sort=sort, workers=self._workers)
-        hits = Hits(found.offsets, found.ids, form.distances(np.asarray(found.distances)))
+        hits = Neighborhoods(found.offsets, found.ids, form.distances(np.asarray(found.distances)))
+        if sort and not form.keeps_order(radii):
+            order = np.lexsort((hits.ids, hits.distances, hits.spread(found.query_ids)))
+            hits = Neighborhoods(hits.offsets, hits.ids[order], hits.distances[order])
         is_dropped = hits.distances > (hits.spread(radii) if radii.ndim else radii)
         return hits.without(is_dropped | (hits.ids == hits.spread(own.ids)) if X is None else is_dropped)
 

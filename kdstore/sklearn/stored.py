@@ -107,12 +107,7 @@ class StoredEstimator(BaseEstimator):
             raise failures[0]
         raise MissingFileError(f"the index of this pickled estimator isn't at {' or '.join(places)}; {advice}")
 
-    def _live_ids(self) -> np.ndarray:
-        if len(self.index_) == self.index_.next_id:
-            return np.arange(len(self.index_))
-        return np.concatenate([np.empty(0, np.int64), *(rows.ids for rows in self.index_.iter_records())])
-
-    def _form(self) -> metrics.Form:
+    def _form(self) -> metrics.RowForm:
         """Return how the index holds its rows. That may not suit a `metric` that was set after the fit."""
         return metrics.checked_form(self.metric, self.index_)
 

@@ -126,7 +126,7 @@ def estimators(bench):
         labels = np.floor(points[:, 0] * 5)
         cases = {
             "NearestNeighbors": ({}, "kneighbors", same_neighbours),
-            "RadiusNeighborsClassifier": ({"outlier_label": 0.0}, "predict", close),
+            "RadiusNeighborsClassifier": ({"outlier_label": 0}, "predict", close),
             "RadiusNeighborsRegressor": ({}, "predict", close),
             "RadiusNeighborsTransformer": ({}, "transform", same_matrices),
         }
