@@ -4,10 +4,15 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from kdstore import io
 from kdstore.common import options
-from kdstore.io.model import RawChunk, ReadRequest, TablePart
-from kdstore.space.meaning import marks_in, meaning_in
+from kdstore.common.labels import labels_of
+from kdstore.common.memo import remember
+from kdstore.io import plain
+from kdstore.io.model import FROM_ZERO, RawChunk, ReadRequest, TablePart
+from kdstore.space.meaning import marks_in
 from kdstore.space.screening import screened
 from kdstore.store.stores import FileStore
 from kdstore.system.access import Access
@@ -15,6 +20,7 @@ from kdstore.view import Held, View
 
 notify = logging.getLogger("kdstore.files").info  # hears what was detected in each input file
 QUERY_CHUNK_BYTES = 8 << 20
+_PLAIN_COORDS = (type(None), str, list, tuple, dict)
 
 
 def read_points(points: Any, **arguments: Any) -> io.Source:
@@ -26,9 +32,34 @@ def read_queries(
 ) -> io.Source:
     """Unless it `screens` them, the rows to skip are left for the caller to find."""
     space, skips = view.space, skip_invalid is not False and options.flag("skip_invalid", skip_invalid)
-    arguments = {"keep": (), "chunk_bytes": QUERY_CHUNK_BYTES, **arguments}
-    source = read_points(points, coords=coords, like=space.layout, known=space.meaning, skip_invalid=skips, **arguments)
+    most = QUERY_CHUNK_BYTES // (8 * space.dim)
+    if arguments.keys() <= {"are_corners"} and (rows := plain_points(view, points, most, coords)) is not None:
+        source = io.Source(space.layout, [io.Chunk(rows, None, FROM_ZERO)], len(rows), labels=labels_of(points))
+    else:
+        source = _read_for(view, points, coords=coords, skip_invalid=skips, **arguments)
     return source.mapped(lambda chunks: screened(chunks, space.is_valid)) if skips and screens else source
+
+
+def _read_for(view: View, points: Any, **arguments: Any) -> io.Source:
+    arguments = {"keep": (), "chunk_bytes": QUERY_CHUNK_BYTES, **arguments}
+    return read_points(points, like=view.space.layout, known=view.space.meaning, **arguments)
+
+
+def plain_points(view: View, table: Any, most: int, coords: Any = None) -> np.ndarray | None:
+    """Return the queries in a plain table of 1 to `most` rows, if reading them is no more than copying them."""
+    if type(coords) not in _PLAIN_COORDS or not (shape := plain.plain_shape(table)) or not 0 < shape[1] <= most:
+        return None
+    order = column_order(view, shape[0], coords)
+    return plain.stacked(table, order, shape[1]) if order else None
+
+
+def column_order(view: View, names: tuple[Any, ...], coords: Any = None) -> list[str]:
+    """Return `coordinate_order` for queries with these columns. The commit remembers it."""
+    key = names if coords is None else (names, repr(coords))
+    if (order := view.column_orders.get(key)) is None:
+        order = plain.coordinate_order(names, lambda table: _read_for(view, table, coords=coords))
+        remember(view.column_orders, key, order)
+    return order
 
 
 def _open_index(path: str, request: ReadRequest) -> TablePart:
@@ -41,10 +72,7 @@ def index_part(view: View, access: Sequence[Access], request: ReadRequest) -> Ta
 
     def pieces(names: Sequence[str]) -> Iterator[tuple[list[Held], int]]:
         step = max(request.chunk_bytes // view.widest_row(names), 1)
-        for segment in view.segments:
-            for start in range(0, segment.stored, step):
-                slots = segment.by_id(segment.live_masks, slice(start, start + step))
-                yield [Held(segment, slice(None), slots)], len(slots)
+        return (([held], len(held.slots)) for held in view.by_id(step))
 
     return stored_part(view, pieces, view.live)._replace(access=access)
 
@@ -53,7 +81,7 @@ def stored_part(
     view: View, pieces: Callable[[Sequence[str]], Iterator[tuple[list[Held], int]]], rows: int, single: bool = False
 ) -> TablePart:
     """Return stored rows as input. Given the columns, `pieces` yields where some rows are, and how many."""
-    space, meaning = view.space, meaning_in(view.schema)
+    space, (layout, meaning, *_) = view.space, view.about
 
     def batches(coordinates: Sequence[str], others: Sequence[str]) -> Iterator[RawChunk]:
         names = [*coordinates, *others]
@@ -68,14 +96,11 @@ def stored_part(
         rows,
         f"kdstore index, {rows:,} points",
         single,
-        declared=space.layout._replace(names=tuple(space.axes)),
+        declared=layout,
         crs=meaning.crs,
-        units={
-            **meaning.column_units,
-            **{axis: unit for axis, unit in zip(space.axes, meaning.units, strict=False) if unit},
-        },
+        units=meaning.named_units(layout.space, space.axes),
         header=meaning.header,
-        period=space.period.tolist() or None,
-        scale=view.schema.scale,
+        period=meaning.period,
+        scale=meaning.scale,
         marks=marks_in(view.schema),
     )

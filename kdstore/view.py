@@ -14,7 +14,7 @@ from kdstore.io.layout import axis_of
 from kdstore.space import Space, space_of
 from kdstore.space.meaning import meaning_in
 from kdstore.store.groups import Group, Snapshot
-from kdstore.tree.search.probes import PROBE_QUERIES, Probe
+from kdstore.tree.search.probes import PROBE_DIM, PROBE_QUERIES
 from kdstore.tree.search.scope import Scope
 from kdstore.tree.segment import SHORT_TEXT, Segment, segments_of
 
@@ -40,17 +40,18 @@ class View:
         self.live = sum(segment.live for segment in self.segments)
         self.columns = [name for name in self.schema.columns if name not in self.space.coordinate_columns]
         self.cache: dict[Any, Any] = {}  # for what other modules derive from this commit
-        self.probes: dict[Any, list[Probe]] = {}  # idle one-point searches, by their arguments
-        self.key_orders: dict[tuple[Any, ...], list[str]] = {}  # the keys of one-point dicts, in the axes' order
+        self.probes: dict[Any, list[Any]] = {}  # idle probes, by their arguments
+        self.column_orders: dict[Any, list[str]] = {}  # by a plain table's names, its coordinates in the axes' order
+        self.distances: dict[str, float] = {}  # by how they were written
 
     @functools.cached_property
     def probe_shapes(self) -> set[tuple[int, ...]]:
-        """The shapes of array that a `Probe` takes unplaced: so few points that threads and Ctrl-C don't matter."""
+        """The shapes of array that a `Probe` takes unplaced."""
         space = self.space
         if not self.live or not space.takes_points_as_given:
             return set()
-        most = PROBE_QUERIES if space.dim <= 4 else 1
-        return {(space.dim,), *((count, space.dim) for count in range(1, most + 1))}
+        counts = range(1, PROBE_QUERIES + 1) if space.dim <= PROBE_DIM else [1]
+        return {(space.dim,), *((count, space.dim) for count in counts)}
 
     @functools.cached_property
     def scope(self) -> Scope:
@@ -195,6 +196,14 @@ class View:
         for segment, positions, slots in held:
             points[positions] = self.coordinates(segment, slots)
         return points
+
+    def by_id(self, step: int, masks: Iterable[np.ndarray] | None = None) -> Iterator[Held]:
+        """Yield the live rows in id order, or those in each segment's `masks`, from 1 to `step` at a time."""
+        all_masks = (segment.live_masks for segment in self.segments) if masks is None else masks
+        for segment, own in zip(self.segments, all_masks, strict=True):
+            for start in range(0, segment.stored if own.any() else 0, step):
+                if len(slots := segment.by_id(own, slice(start, start + step))):
+                    yield Held(segment, slice(None), slots)
 
     def live_slabs(self, nbytes: float, names: Iterable[str]) -> Iterator[tuple[Segment, np.ndarray]]:
         """Yield every live slot in leaf order, about `nbytes` of those columns at a time."""

@@ -4,12 +4,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import brute
 import numpy as np
+import pandas as pd
 import pytest
 from worlds import INF, assert_matches, assert_neighbors, grow, scatter
 
 import kdstore
+from kdstore import reading
 from kdstore.filter import selection
-from kdstore.query import calls
+from kdstore.query import calls, prepared
+from kdstore.tree.search import probes
 from kdstore.tree.search.probes import PROBE_HITS
 
 PERIODS = [None, [1.0, INF]]
@@ -27,13 +30,15 @@ def outcome(call):
 
 
 def assert_as_general(monkeypatch, method, *arguments, **options):
-    prepared = outcome(lambda: method(*arguments, **options))
+    found = outcome(lambda: method(*arguments, **options))
     with monkeypatch.context() as patch:
         patch.setattr(calls, "is_plain", lambda *_: False)
-        assert prepared == outcome(lambda: method(*arguments, **options)), (method, arguments, options)
+        patch.setattr(reading, "plain_points", lambda *_: None)
+        assert found == outcome(lambda: method(*arguments, **options)), (method, arguments, options)
 
 
 def forbid_general(monkeypatch):
+    monkeypatch.setattr(probes, "PATIENCE", INF)
     monkeypatch.setattr(calls, "RangeRequest", None)
     monkeypatch.setattr(calls, "NearestRequest", None)
 
@@ -71,12 +76,22 @@ def test_one_point_on_earth_matches_brute_force(monkeypatch, rng):
 def test_odd_arguments_fare_as_on_the_general_path(monkeypatch, rng, period):
     index = grow(rng, scatter(rng, 2 * PROBE_HITS, 2), period=period).index
     points = [[value, 0.5] for value in (0, -0.0, 1, -1e-20, -7.25, 1e150, 1e151, np.nan, INF, True, 2**53 + 1)]
+    points += [[-INF, 0.5], [0.5, -INF], [np.float32(0.1), np.uint8(1)], np.array([1, 0]), np.array([2**53 + 1, 0])]
     for point in [*points, [0.5], np.float32([0.1, 0.2]), {"y": 0.25, "x": 0.5}, {"a": 0.25, "b": 0.5}]:
         assert_as_general(monkeypatch, index.nearest, point)
-        for radius in (0, -0.0, 0.1, INF, -1, np.nan, True, "0.1"):
+        for radius in (0, -0.0, 0.1, INF, -1, np.nan, True, "0.1", "1km", np.float32(0.1), np.int8(1), 10**400):
             assert_as_general(monkeypatch, index.within, point, radius)
             assert_as_general(monkeypatch, index.count_within, point, radius)
-        for other in ([0.75, 0.6], [1.0, 0.6], [3.0, 3.0], [INF, INF]):
+        for other in (
+            [0.75, 0.6],
+            [1.0, 0.6],
+            [3.0, 3.0],
+            [INF, INF],
+            [-INF, 0.6],
+            [-0.25, INF],
+            [0.25, 0.25],
+            [1e301, 1],
+        ):
             assert_as_general(monkeypatch, index.in_box, point, other)
             assert_as_general(monkeypatch, index.count_in_box, point, other)
     for options in ({"p": 0.5}, {"p": True}, {"p": None}, {"sort": 1}, {"sort": "no"}, {"workers": 0}):
@@ -141,7 +156,7 @@ def test_recent_filters_are_kept_within_a_bound(monkeypatch, rng):
     use(20)
     assert use(10)[0] is first
     assert max(len(use(limit)) for limit in range(30, 60)) == selection.KEPT_FILTERS + 1
-    monkeypatch.setattr(selection, "KEPT_BYTES", 2 * use(59)[0].nbytes)
+    monkeypatch.setattr(selection, "KEPT_BYTES", 2 * use(60)[0].nbytes)
     assert len(use(99)) == 3
 
 
@@ -157,3 +172,76 @@ def test_a_repeated_filter_gets_probes_of_its_own(monkeypatch, rng, limit):
         expected = brute.in_box(passing.points, query, query + 0.1, ids=passing.ids)
         assert world.index.in_box(query, query + 0.1, sort=True, where=where).ids.tolist() == expected.tolist()
         assert_neighbors([own[None] for own in world.index.nearest(query, 3)], world, query, 3)
+
+
+def test_the_sky_matches_brute_force(monkeypatch, rng):
+    points, sphere = rng.uniform([-90, 0], [90, 360], (3000, 2)), np.degrees(1)
+    index = kdstore.build(None, {"ra": points[:, 1], "dec": points[:, 0]})
+    queries = rng.uniform([-90, -360], [90, 720], (20, 2))
+    vectors, asked = (
+        np.column_stack([np.cos(up) * np.cos(around), np.cos(up) * np.sin(around), np.sin(up)])
+        for up, around in (np.radians(points).T, np.radians(queries).T)
+    )
+    angles = np.arccos(asked @ vectors.T) * sphere
+    forbid_general(monkeypatch)
+    for (dec, ra), own in zip(queries.tolist(), angles, strict=True):
+        assert index.nearest({"dec": dec, "ra": ra}, 3).ids.tolist() == own.argsort()[:3].tolist()
+        assert sorted(index.within({"ra": ra, "dec": dec}, "600arcmin").ids) == np.flatnonzero(own <= 10).tolist()
+    counts = index.count_within({"dec": queries[:, 0], "ra": queries[:, 1]}, 10)
+    assert counts.tolist() == (angles <= 10).sum(axis=1).tolist()
+
+
+@pytest.mark.parametrize("period", PERIODS)
+def test_a_scaled_index_fares_as_on_the_general_path(monkeypatch, rng, period):
+    index = kdstore.build(None, scatter(rng, 3000, 2), period=period, scale=[3, 0.5])
+    for queries in [*scatter(rng, 5, 2), scatter(rng, 30, 2), np.array([1e150, 0]), np.array([[1e150, 0]] * 2)]:
+        assert_as_general(monkeypatch, index.nearest, queries, 3)
+        assert_as_general(monkeypatch, index.within, queries, 0.2, sort=True)
+        assert_as_general(monkeypatch, index.in_box, queries, queries + 0.1, sort=True)
+
+
+def test_written_distances_numpy_scalars_and_open_sides_need_no_request(monkeypatch, rng):
+    world, flat, place = globe(rng), grow(rng, scatter(rng, 3000, 2)), {"lat": np.float32(8.5), "lon": np.int16(3)}
+    limited = world.index.nearest(place, 50, max_distance="500km")
+    forbid_general(monkeypatch)
+    for radius in ("2000km", np.float32(2e6), np.int64(2e6)):
+        assert_matches(world.index.within(place, radius, sort=True), world, [8.5, 3], 2e6, sphere=brute.EARTH_RADIUS)
+    found = prepared.answer_nearest(world.index._view, place, np.int64(50), 2, "500km", None)
+    assert found.ids.tolist() == limited.ids.tolist()
+    low, high = np.array([-INF, 0.25]), np.array([0.5, INF])
+    assert flat.index.count_in_box(low, high) == len(brute.in_box(flat.points, low, high, ids=flat.ids))
+
+
+@pytest.mark.parametrize("count", [1, 8, 9, 137, probes.PROBE_QUERIES])
+@pytest.mark.parametrize("period", PERIODS)
+def test_a_small_batch_matches_brute_force(monkeypatch, rng, period, count):
+    world, queries = grow(rng, scatter(rng, 3000, 2), period=period), scatter(rng, count, 2)
+    forbid_general(monkeypatch)
+    table = {"y": queries[:, 1], "other": np.arange(count), "x": queries[:, 0]}
+    for given in (queries, table, pd.DataFrame(table), pd.DataFrame(table).to_records()):
+        found = world.index.within(given, 0.03, sort=True)
+        assert_matches(found, world, queries, 0.03, period=period)
+        assert world.index.count_within(given, 0.03).tolist() == found.counts.tolist()
+        assert_neighbors(world.index.nearest(given, 3), world, queries, 3, period=period)
+    boxes = [brute.in_box(world.points, low, low + 0.05, ids=world.ids, period=period) for low in queries]
+    assert world.index.in_box(table, queries + 0.05, sort=True).ids.tolist() == np.concatenate(boxes).tolist()
+    assert world.index.count_in_box(queries, queries + 0.05).tolist() == list(map(len, boxes))
+
+
+@pytest.mark.parametrize("patience", [0, INF])
+def test_odd_batches_fare_as_on_the_general_path(monkeypatch, rng, patience):
+    monkeypatch.setattr(probes, "PATIENCE", patience)
+    index, (lat, lon) = globe(rng).index, rng.uniform(-1, 1, (2, 20))
+    frame = pd.DataFrame({"lat": lat, "lon": lon}, index=np.arange(20)[::-1])
+    odd = [lat[:3], lat[:, None], lat * 1000, lat * np.nan, lat > 0, lat.astype(">f4"), np.ma.masked_less(lat, 0)]
+    tables = [{"lat": column, "lon": lon} for column in odd]
+    tables += [{"lat_rad": lat, "lon_rad": lon}, {"lat": lat[:0], "lon": lon[:0]}, {"lat": lat}, {}]
+    tables += [frame, frame[["lat", "lon", "lat"]], frame.astype("Float64"), frame.to_numpy()]
+    for table in tables:
+        assert_as_general(monkeypatch, index.nearest, table)
+        assert_as_general(monkeypatch, index.nearest, table, coords={"lat": "lon", "lon": "lat"})
+        for radius in (1e6, INF, pd.Series(np.arange(20) * 1e5)):
+            assert_as_general(monkeypatch, index.within, table, radius, sort=True)
+    flat, corners = kdstore.build(None, scatter(rng, 3000, 2)), frame.set_axis(["x", "y"], axis=1)
+    for high in (corners + 0.5, (corners + 0.5).sort_index(), corners[:3], corners - 1):
+        assert_as_general(monkeypatch, flat.count_in_box, corners, high)

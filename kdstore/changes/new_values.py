@@ -75,13 +75,11 @@ def for_filter(view: View, values: Any, selection: Selection, budget: Budget) ->
     given = Values(values, None, count)
 
     def pieces() -> Iterator[tuple[list[Held], "pa.Table"]]:
-        done, step = 0, nbytes // ROW_BYTES
-        for segment, masks in zip(view.segments, all_masks, strict=True):
-            for start in range(0, segment.stored if masks.any() else 0, step):
-                slots = segment.by_id(masks, slice(start, start + step))
-                for rows, table in given.tables(done, done + len(slots), 0, nbytes) if len(slots) else ():
-                    yield [Held(segment, slice(None), slots[rows])], table
-                done += len(slots)
+        done = 0
+        for held in view.by_id(nbytes // ROW_BYTES, all_masks):
+            for rows, table in given.tables(done, done + len(held.slots), 0, nbytes):
+                yield [held._replace(slots=held.slots[rows])], table
+            done += len(held.slots)
         if not count:
             yield from (([], table) for _, table in given.tables(0, 0, 0, nbytes))
 

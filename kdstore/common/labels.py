@@ -16,12 +16,15 @@ if TYPE_CHECKING:
 
 Labels: TypeAlias = "pd.Index"
 Value = TypeVar("Value")
+_NEVER_PANDAS = frozenset([np.ndarray, dict, list, tuple, float, int, str, type(None)])
 
 
 def is_pandas(value: object, *kinds: str) -> bool:
     """Tell whether `value` is of one of the classes of pandas that `kinds` names."""
     pandas = sys.modules.get("pandas")
-    return pandas is not None and any(isinstance(value, getattr(pandas, kind, ())) for kind in kinds)
+    if pandas is None or type(value) in _NEVER_PANDAS:
+        return False
+    return any(isinstance(value, getattr(pandas, kind, ())) for kind in kinds)
 
 
 def labels_of(value: Any) -> "Labels | None":

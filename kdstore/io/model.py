@@ -176,6 +176,9 @@ def row_namer(start: int = 0, file: str = "", line: Callable[[int], int] | None 
     return name_row
 
 
+FROM_ZERO = row_namer()
+
+
 def spans(rows: int, row_bytes: float, chunk_bytes: int) -> Iterator[tuple[int, int]]:
     """Cut `rows` rows into (start, stop) ranges of about `chunk_bytes`. No rows make one empty range."""
     step = rows_per_chunk(row_bytes, chunk_bytes)

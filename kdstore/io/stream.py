@@ -19,13 +19,23 @@ from kdstore.io.declarations import as_stored, declared_units, factors, meaning_
 from kdstore.io.inputs import is_many, is_path, open_part, refuse_overwriting
 from kdstore.io.layout import AXES, choose, column_named
 from kdstore.io.meaning import UNDECLARED, Meaning
-from kdstore.io.model import ArrayPart, Chunk, Coords, Layout, Part, ReadRequest, RowNamer, TablePart, row_namer, spans
+from kdstore.io.model import (
+    FROM_ZERO,
+    ArrayPart,
+    Chunk,
+    Coords,
+    Layout,
+    Part,
+    ReadRequest,
+    RowNamer,
+    TablePart,
+    row_namer,
+    spans,
+)
 from kdstore.io.source import Source
 from kdstore.io.systems import common_system, system_of
 from kdstore.io.text_options import UNSTATED, TextOptions
 from kdstore.io.values import Values
-
-_FROM_ZERO = row_namer()
 
 
 def read(
@@ -75,7 +85,7 @@ def read(
         if target is not None:
             refuse_overwriting(target, points)
         layout, single = array_layout(points.shape, space, like), points.ndim == 1
-        chunk = Chunk(points[None] if single else points, None, row_namer(first_row) if first_row else _FROM_ZERO)
+        chunk = Chunk(points[None] if single else points, None, row_namer(first_row) if first_row else FROM_ZERO)
         return Source(layout, (chunk,), len(chunk.points), single)
 
     if not (coords is None or isinstance(coords, str | Mapping)):

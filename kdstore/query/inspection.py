@@ -11,7 +11,7 @@ from kdstore.kernels.arguments import FIRST_CHILD, TWIG
 from kdstore.results import LEADING_BYTES, Records
 from kdstore.tree.masks import is_open
 from kdstore.tree.segment import SHORT_TEXT, Segment
-from kdstore.view import Held, View
+from kdstore.view import View
 
 WORTHWHILE_SHARE, WORTHWHILE_BYTES = 1 / 20, 4096  # of dead space, for `describe` to advise a rebalance
 
@@ -22,14 +22,11 @@ def scan(view: View, where: Any) -> Iterator[Records]:
     usual_bytes = sum(8 + min(view.longest(name), SHORT_TEXT) for name in view.columns)
 
     def pieces() -> Iterator[Records]:
-        for segment, masks in zip(view.segments, selection.masks(), strict=True):
-            step = max(PIECE_BYTES // (LEADING_BYTES + 8 * view.space.dim + usual_bytes), 1)
-            for start in range(0, segment.stored, step):
-                slots = segment.by_id(masks, slice(start, start + step))
-                if len(slots):
-                    records = Records(view, segment.ids_at(slots))
-                    records._held = [Held(segment, slice(None), slots)]
-                    yield records
+        step = max(PIECE_BYTES // (LEADING_BYTES + 8 * view.space.dim + usual_bytes), 1)
+        for held in view.by_id(step, selection.masks()):
+            records = Records(view, held.segment.ids_at(held.slots))
+            records._held = [held]
+            yield records
 
     return pieces()
 

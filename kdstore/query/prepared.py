@@ -1,29 +1,30 @@
-"""Answers one plain query, or a few, through a probe that the commit keeps for the next call.
+"""Answers one plain query, or a small batch, through a probe that the commit keeps for the next call.
 
 Each answer is None if the call needs the general path, which is also what reports a bad query.
 Probes are looked up by the values of their arguments, and True equals 1, so only exact types may come here.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from kdstore.common.labels import labels_of
+from kdstore.common.memo import remember
 from kdstore.errors import InputError
 from kdstore.filter.selection import Selection
+from kdstore.io.model import FROM_ZERO, Chunk
 from kdstore.query.nearest import NearestRequest
-from kdstore.reading import read_queries
+from kdstore.reading import column_order, plain_points
 from kdstore.results import Matches, Neighbors
-from kdstore.tree.search.probes import RangeProbe
+from kdstore.tree.search.probes import PROBE_DIM, PROBE_QUERIES, RangeProbe, RangesProbe
 from kdstore.tree.search.scope import Scope
 from kdstore.view import View
 
-MAX_PROBES = 64  # kinds of prepared search that one commit keeps
 MAX_PROBE_K = 256  # past this, preparing a search is a small part of it
-MAX_KEY_ORDERS = 64
-PLAIN = (float, int)
 _FLOAT64 = np.dtype(float)
-_FLOATS = frozenset([float, np.float64])
+_INTS = frozenset([int, np.int64, np.int32, np.int16, np.int8, np.uint64, np.uint32, np.uint16, np.uint8])
+PLAIN = _INTS | {float, np.float64, np.float32, np.float16}
 
 
 def is_plain(coords: Any, skip_invalid: Any, where: Any, workers: Any) -> bool:
@@ -32,65 +33,80 @@ def is_plain(coords: Any, skip_invalid: Any, where: Any, workers: Any) -> bool:
         (where is None or type(where) is str)
         and coords is None
         and type(skip_invalid) is bool
-        and (workers is None or (type(workers) is int and workers > 0))
+        and (workers is None or (type(workers) is int and (workers > 0 or workers == -1)))
     )
 
 
-def answer_nearest(view: View, points: Any, k: int, p: float, max_distance: Any, where: Any) -> Neighbors | None:
-    is_placed = type(points) is np.ndarray and points.shape in view.probe_shapes and _holds_floats(points)
-    if k > MAX_PROBE_K or not (is_placed or (points := _one_point(view, points))):
+def answer_nearest(view: View, points: Any, k: Any, p: Any, max_distance: Any, where: Any) -> Neighbors | None:
+    if type(k) not in _INTS or k > MAX_PROBE_K or type(p) not in PLAIN:
         return None
-    idle, probe = _borrow(view, (_nearest_probe, where, k, p, max_distance))
-    if probe is None:
+    if type(max_distance) is not float and (max_distance := _distance(view, max_distance)) is None:
         return None
-    found = probe.search_placed(points) if is_placed else probe.search(points)
+    if type(points) is np.ndarray and points.shape in view.probe_shapes and _holds_floats(points):
+        placed = points
+    elif point := _one_point(view, points):
+        placed = None
+    elif (placed := _placed(view, points)) is None:
+        return None
+    recipe = (_nearest_probe, where, k, p, max_distance)
+    try:
+        probe = (idle := view.probes[recipe]).pop()
+    except LookupError:
+        idle, probe = _new_probe(view, recipe)
+        if probe is None:
+            return None
+    found = probe.search(point) if placed is None else probe.search_placed(placed)
     idle.append(probe)
     return found and Neighbors(view, found[0], found[1])
 
 
 def answer_ball(view: View, point: Any, radius: Any, p: Any, where: Any, counts: bool, sort: Any = False) -> Any:
     """Return a count if it `counts`, or else `Matches`."""
-    if type(p) in PLAIN and _is_float(radius) and radius >= 0 and (centre := _one_point(view, point)):
-        return _answer_range(view, centre, radius + 0.0, p, where, counts, sort)  # never -0.0
+    if not (type(radius) is float and radius > 0) and (radius := _distance(view, radius)) is None:
+        return None
+    if type(p) not in PLAIN or type(sort) is not bool:
+        return None
+    if centre := _one_point(view, point):
+        return _answer_range(view, centre, radius, (_range_probe, where, p, counts, sort))
+    if (centres := _placed(view, point)) is not None:
+        return _answer_range(view, [centres], radius, (_ranges_probe, where, p, counts, sort))
     return None
 
 
 def answer_box(view: View, low: Any, high: Any, where: Any, counts: bool, sort: Any = False) -> Any:
     """Return a count if it `counts`, or else `Matches`."""
-    if view.space.has_exact_boxes and (first := _one_point(view, low)) and (second := _one_point(view, high)):
-        return _answer_range(view, first + second, 0.0, None, where, counts, sort)
+    if not view.space.has_exact_boxes or type(sort) is not bool:
+        return None
+    if (first := _one_point(view, low)) and (second := _one_point(view, high)):
+        return _answer_range(view, first + second, 0.0, (_range_probe, where, None, counts, sort))
+    if corners := _placed_boxes(view, low, high):
+        return _answer_range(view, corners, 0.0, (_ranges_probe, where, None, counts, sort))
     return None
 
 
-def _answer_range(
-    view: View, query: list[float], radius: float, p: float | None, where: Any, counts: bool, sort: Any
-) -> Any:
-    if type(sort) is not bool:
-        return None
-    idle, probe = _borrow(view, (_range_probe, where, p, counts, sort))
-    if probe is None:
-        return None
-    found = probe.count(query, radius) if counts else probe.collect(query, radius)
+def _answer_range(view: View, query: Sequence[Any], radius: float, recipe: tuple[Any, ...]) -> Any:
+    try:
+        probe = (idle := view.probes[recipe]).pop()
+    except LookupError:
+        idle, probe = _new_probe(view, recipe)
+        if probe is None:
+            return None
+    found = probe.search(query, radius)
     idle.append(probe)
-    return found if counts or found is None else Matches(view, *found)
+    return Matches(view, found[0], found[1], found[2]) if type(found) is tuple else found
 
 
-def _borrow(view: View, recipe: tuple[Any, ...]) -> tuple[list[Any], Any]:
+def _new_probe(view: View, recipe: tuple[Any, ...]) -> tuple[list[Any], Any]:
     """Return a list to put a probe back in, and the probe, or None if its filter isn't worth one yet.
 
+    It is for when there is none yet, or other threads are using them all.
     `recipe` is a function that makes one, the filter, and the function's other arguments.
     """
-    idle = view.probes.get(recipe)
-    if idle is None:
-        if len(view.probes) >= MAX_PROBES:
-            view.probes.clear()
-        idle = view.probes[recipe] = []
-    try:
-        return idle, idle.pop()
-    except IndexError:  # there is none yet, or other threads are using them all
-        make: Callable[..., Any] = recipe[0]
-        scope = Selection(view, recipe[1], workers=1).lasting_scope()
-        return idle, make(view, scope, *recipe[2:]) if scope and scope.points else None
+    if (idle := view.probes.get(recipe)) is None:
+        idle = remember(view.probes, recipe, [])
+    make: Callable[..., Any] = recipe[0]
+    scope = Selection(view, recipe[1], workers=1).lasting_scope()
+    return idle, make(view, scope, *recipe[2:]) if scope and scope.points else None
 
 
 def _nearest_probe(view: View, scope: Scope, k: int, p: float, max_distance: float) -> Any:
@@ -104,52 +120,89 @@ def _range_probe(view: View, scope: Scope, p: float | None, counts: bool, sort: 
     return RangeProbe(scope, space.metric(space.exponent(p), scope.tiny), space.point_placer, counts, sort)
 
 
+def _ranges_probe(view: View, scope: Scope, p: float | None, counts: bool, sort: bool) -> RangesProbe:
+    space = view.space
+    return RangesProbe(scope, space.metric(None if p is None else space.exponent(p), scope.tiny), counts, sort)
+
+
+def _distance(view: View, value: Any) -> float | None:
+    """Return a number, or a text such as "25km", as a distance, if it is a valid one."""
+    if type(value) is not str:
+        return number + 0.0 if (number := _exact(value)) is not None and number >= 0 else None  # never -0.0
+    if (distance := view.distances.get(value)) is not None:
+        return distance
+    try:
+        return remember(view.distances, value, view.space.distance("distance", value))
+    except InputError:
+        return None
+
+
 def _one_point(view: View, point: Any) -> list[float] | None:
     """Return the coordinates of a point that is given as plain numbers, if there is anything to search."""
     kind, space = type(point), view.space
     if not view.live:
         return None
-    if kind is dict:
-        if len(point) != space.dim or not _are_floats(point.values()):
+    if kind is dict or (kind is np.void and point.dtype.names):
+        names = tuple(point) if kind is dict else point.dtype.names
+        if len(names) != space.dim or not (order := view.column_orders.get(names) or column_order(view, names)):
             return None
-        keys = _key_order(view, tuple(point))
-        return [point[key] for key in keys] if keys else None
-    if not space.takes_bare_points:
+        values = [point[order[0]], point[order[1]]] if len(order) == 2 else [point[name] for name in order]
+    elif not space.takes_bare_points:
         return None
-    if kind is np.ndarray:
-        return point.tolist() if point.shape == (space.dim,) and _holds_floats(point) else None
-    return list(point) if kind in (list, tuple) and len(point) == space.dim and _are_floats(point) else None
+    elif kind is np.ndarray and point.shape == (space.dim,) and point.dtype.char in "dfil":
+        values = point.tolist()
+        if point.dtype is _FLOAT64:
+            return values
+    elif kind in (list, tuple) and len(point) == space.dim:
+        values = list(point)
+    else:
+        return None
+    for value in values:
+        if type(value) is not float:
+            exact: list[Any] = list(map(_exact, values))
+            return None if None in exact else exact
+    return values
 
 
-def _key_order(view: View, keys: tuple[Any, ...]) -> list[str]:
-    """Return a dict's keys in the order of the axes, or none if there is more to reading it than that.
+def _few_points(view: View, points: Any) -> Chunk | None:
+    """Return a small batch of plain queries, if there is anything to search."""
+    space = view.space
+    if not view.live or space.dim > PROBE_DIM:
+        return None
+    if type(points) is np.ndarray and points.ndim == 2:
+        fits = space.takes_bare_points and 0 < len(points) <= PROBE_QUERIES and points.shape[1] == space.dim
+        rows = np.require(points, _FLOAT64, ["C", "A"]) if fits and _holds_floats(points) else None
+    else:
+        rows = plain_points(view, points, PROBE_QUERIES)
+    return None if rows is None else Chunk(rows, None, FROM_ZERO)
 
-    The reader alone knows what names mean, so it is shown a dict whose values tell where each has gone.
-    """
-    order = view.key_orders.get(keys)
-    if order is None:
-        if any(type(key) is not str for key in keys):
-            return []
-        key_of = {float(number): key for number, key in enumerate(keys, 1)}
-        try:
-            source = read_queries(view, {key: value for value, key in key_of.items()}, None)
-            values = [value for chunk in source for value in chunk.points.reshape(-1).tolist()]
-            order = [key_of[value] for value in values] if source.single and sorted(values) == list(key_of) else []
-        except InputError:
-            order = []
-        if len(view.key_orders) >= MAX_KEY_ORDERS:
-            view.key_orders.clear()
-        view.key_orders[keys] = order
-    return order
+
+def _placed(view: View, points: Any) -> np.ndarray | None:
+    if (chunk := _few_points(view, points)) is None:
+        return None
+    try:
+        placed, tiny = view.space.place(chunk)
+    except InputError:
+        return None
+    return None if tiny else placed
+
+
+def _placed_boxes(view: View, low: Any, high: Any) -> list[np.ndarray] | None:
+    """Corners with pandas labels would have to be matched by those."""
+    if not ((first := _few_points(view, low)) and (second := _few_points(view, high))) or labels_of(high) is not None:
+        return None
+    try:
+        boxes = view.space.boxes(first, second)
+    except InputError:
+        return None
+    return None if boxes.exact else [boxes.low, boxes.high]
 
 
 def _holds_floats(points: np.ndarray) -> bool:
     return points.dtype is _FLOAT64 or points.dtype.char in "df"
 
 
-def _are_floats(values: Any) -> bool:
-    return _FLOATS.issuperset(map(type, values)) or all(map(_is_float, values))
-
-
-def _is_float(value: Any) -> bool:
-    return type(value) in _FLOATS or (type(value) is int and abs(value) <= 2**53)
+def _exact(value: Any) -> float | None:
+    """Return a plain number as a float, if that is sure to hold it."""
+    kind = type(value)
+    return float(value) if kind in PLAIN and (kind not in _INTS or abs(int(value)) <= 2**53) else None

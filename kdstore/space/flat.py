@@ -72,11 +72,15 @@ class Flat(Space):
 
     def box_placer(self, target: np.ndarray) -> Placer:
         dim, write, memory = self.dim, struct.Struct(f"{2 * self.dim}d").pack_into, target.data
+        wraps = (self.period < math.inf).tolist() or [False] * dim
 
         def place(corners: list[float]) -> bool:
             for axis in range(dim):
                 if not -OPEN < corners[axis] <= corners[dim + axis] < OPEN:
-                    return False
+                    low, high = corners[axis], corners[dim + axis]
+                    if not (low <= high or (wraps[axis] and OPEN > low > high > -OPEN)):
+                        return False
+                    corners[axis], corners[dim + axis] = min(max(low, -OPEN), OPEN), min(max(high, -OPEN), OPEN)
             write(memory, 0, *corners)
             return True
 

@@ -23,6 +23,8 @@ class Periodic(Flat):
     def wrap(self, points: np.ndarray) -> np.ndarray:
         """Return points with each periodic coordinate from 0 up to, but not including, its period."""
         wrapped = points.copy()
+        if points.size and points.min() >= 0 and points.max() < self.period.min():
+            return wrapped
         for column, length in zip(wrapped.T, self.period, strict=True):
             if length < math.inf and len(outside := np.flatnonzero((column < 0) | (column >= length))):
                 inside = column[outside] % length
@@ -55,9 +57,9 @@ class Periodic(Flat):
                 return False
             for axis, length in axes:
                 low, high = corners[axis], corners[dim + axis]
-                if low < 0 or high >= length:
-                    if float(high) - low >= length:
-                        return False
+                if high - low >= length or low == -OPEN or high == OPEN:
+                    target[axis], target[dim + axis] = -OPEN, OPEN
+                elif not (0 <= low < length and 0 <= high < length):
                     target[axis], target[dim + axis] = _wrapped(low, length), _wrapped(high, length)
             return True
 

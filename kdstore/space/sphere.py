@@ -16,7 +16,7 @@ from kdstore.space.base import Boxes, Placed, Space, check_finite, refuse, spans
 from kdstore.space.degrees import DegreeBoxes, enclose, normal_longitudes
 from kdstore.store.manifest import Schema
 from kdstore.system.threads import share_out
-from kdstore.tree.search.probes import Placer
+from kdstore.tree.search.probes import ONE, ZERO, Placer
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -42,23 +42,25 @@ class Sphere(Space):
         return (low <= points) & (points <= high)
 
     def place(self, chunk: Chunk, workers: int = 1, storing: bool = False) -> Placed:
-        check_finite(chunk, workers)
         for axis, (low, high) in enumerate(self._limits):
-            if (angles := chunk.points[:, axis]).min(initial=0) < low or angles.max(initial=0) > high:
+            angles = chunk.points[:, axis]
+            if len(angles) and not low <= angles[angles.argmin()] <= angles[angles.argmax()] <= high:  # as with a NaN
+                check_finite(chunk, workers)
                 is_past = ~self.is_valid(chunk.points) & (np.arange(2) == axis)
                 refuse(chunk, is_past, f"in {show(self.axes[axis])} must be from {low} to {high} degrees")
         return Placed(self.unit_vectors(chunk.points, workers), tiny=False)
 
     def point_placer(self, target: np.ndarray) -> Placer:
-        degrees, (first, second) = np.empty(2), self._limits
+        degrees, ((least, most), (other_least, other_most)) = np.empty(2), np.array(self._limits, float).tolist()
         angles: Any = degrees.data
-        call = calls.unit_vectors(degrees, self.latitude_axis, vectors=target)
+        call: Any = calls.unit_vectors(degrees, self.latitude_axis, vectors=target)
 
         def place(point: list[float]) -> bool:
-            if not (first[0] <= point[0] <= first[1] and second[0] <= point[1] <= second[1]):
+            first, second = point
+            if not (least <= first <= most and other_least <= second <= other_most):
                 return False
-            angles[0], angles[1] = point
-            call(0, 1)
+            angles[0], angles[1] = first, second
+            call(ZERO, ONE)
             return True
 
         return place

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kdstore.common.aligned import CACHE_LINE as CACHE_LINE
 from kdstore.common.aligned import aligned_empty
 from kdstore.errors import CorruptIndexError
 from kdstore.store import gate
@@ -14,7 +15,6 @@ from kdstore.store.drafts import CHECKED_BYTES, Draft, Put, as_bytes
 from kdstore.store.manifest import Entry, State
 from kdstore.system.mapping import FileMap, shared_map
 
-CACHE_LINE = 64  # bytes. Every array starts on one
 COPY_PIECE = 8 << 20
 FILE_METADATA, GROUP_METADATA, ARRAY_METADATA = 2048, 2560, 512  # the most bytes that HDF5 and the manifest take
 PADDING_RATIO = 50  # starting large arrays on a page adds less than one part in this many

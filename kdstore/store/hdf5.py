@@ -17,11 +17,12 @@ import numpy as np
 import xxhash
 from h5py import h5a, h5d, h5g, h5o, h5p, h5s, h5t
 
+from kdstore.common.aligned import CACHE_LINE
 from kdstore.errors import CorruptIndexError, FormatError, KDStoreError, StorageError
 from kdstore.kernels.arguments import PAGE
 from kdstore.store import manifest, superblock
 from kdstore.store.drafts import Draft
-from kdstore.store.groups import CACHE_LINE, Snapshot
+from kdstore.store.groups import Snapshot
 from kdstore.store.manifest import MANIFEST, Entry, Shape, State
 from kdstore.store.superblock import Superblock, Trailer
 from kdstore.system import signals

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -23,35 +23,29 @@ GROWTH = 16  # the most that a piece exceeds the last, whose time may have misle
 class _Share:
     """A range that threads take pieces of, each sized by how long its last one took."""
 
-    def __init__(self, total: int, workers: int, grain: int) -> None:
-        self.total, self._workers, self._grain = total, workers, grain
-        self.taken = self.outcome = 0
+    def __init__(self, taken: int, total: int, workers: int, grain: int) -> None:
+        self.taken, self.total, self._workers, self._grain = taken, total, workers, grain
+        self.outcome = 0
         self.errors: list[BaseException] = []
         self._lock = threading.Lock()
 
-    def pieces(self, call: Call, size: int) -> Iterator[tuple[int, float]]:
-        """Run pieces while there are any. After each, yield the next one's size and the seconds of work left."""
+    def work(self, call: Call, size: int) -> None:
+        """Run pieces while there are any."""
         while True:
             with self._lock:
                 start = self.taken
                 stop = self.taken = min(start + size, self.total)
             if start == stop:
                 return
-            began = time.perf_counter()
-            result = call(start, stop)
-            rate = (stop - start) / (time.perf_counter() - began + 1e-9)
+            result, rate = _timed(call, start, stop)
             with self._lock:
                 self.outcome |= result
-            left = self.total - self.taken
-            fair = max(left / (2 * self._workers), rate * SHORTEST_PIECE) if self._workers > 1 else left
-            size = (int(min(GROWTH * size, rate * LONGEST_PIECE, fair)) // self._grain + 1) * self._grain
-            yield size, left / rate
+            size = _next_size(size, rate, self.total - self.taken, self._workers, self._grain)
 
     def help(self, make_call: Callable[[], Call], size: int) -> None:
         """Run pieces on a thread of its own, and keep any error for the caller."""
         try:
-            for _ in self.pieces(make_call(), size):
-                pass
+            self.work(make_call(), size)
         except BaseException as error:
             self.errors.append(error)
             self.stop()
@@ -61,25 +55,47 @@ class _Share:
             self.taken = self.total
 
 
+def _timed(call: Call, start: int, stop: int) -> tuple[int, float]:
+    """Run a piece, and return its result and the items done in a second."""
+    began = time.perf_counter()
+    return call(start, stop), (stop - start) / (time.perf_counter() - began + 1e-9)
+
+
+def _next_size(size: int, rate: float, left: int, workers: int, grain: int) -> int:
+    fair = max(left / (2 * workers), rate * SHORTEST_PIECE) if workers > 1 else left
+    return (int(min(GROWTH * size, rate * LONGEST_PIECE, fair)) // grain + 1) * grain
+
+
 def share_out(make_call: Callable[[], Call], total: int, workers: int, grain: int) -> int:
     """Run a kernel over `range(total)` in multiples of `grain`, and return the bitwise or of its results.
 
     Each thread gets its own call from `make_call`. The caller's starts alone, and is joined only if enough
     work remains. The first piece, which runs on cold caches, isn't trusted to tell unless it was long.
     """
+    call = make_call()
     if total <= grain:
-        return make_call()(0, total)
-    share = _Share(total, workers, grain)
+        return call(0, total)
+    done, size, outcome, worthwhile = 0, grain, 0, WORTH_THREADS * COLD_SLOWDOWN
+    while done + size < total:
+        result, rate = _timed(call, done, done + size)
+        done, outcome = done + size, outcome | result
+        size = _next_size(size, rate, total - done, workers, grain)
+        if (total - done) / rate > worthwhile and not _is_alone(workers):
+            helpers = min(workers - 1, (total - done) // grain)
+            return outcome | _with_helpers(_Share(done, total, workers, grain), call, make_call, size, helpers)
+        worthwhile = WORTH_THREADS
+    return outcome | call(done, total)
+
+
+def _with_helpers(share: _Share, call: Call, make_call: Callable[[], Call], size: int, count: int) -> int:
     helpers: list[threading.Thread] = []
     try:
-        for turn, (size, seconds_left) in enumerate(share.pieces(make_call(), grain)):
-            worthwhile = WORTH_THREADS if turn else WORTH_THREADS * COLD_SLOWDOWN
-            if not helpers and seconds_left > worthwhile and not _is_alone(workers):
-                for _ in range(min(workers - 1, (total - share.taken) // grain)):
-                    helper = threading.Thread(target=share.help, args=[make_call, size])
-                    with contextlib.suppress(RuntimeError):  # past the system's limit, fewer do the work
-                        helper.start()
-                        helpers.append(helper)
+        for _ in range(count):
+            helper = threading.Thread(target=share.help, args=[make_call, size])
+            with contextlib.suppress(RuntimeError):  # past the system's limit, fewer do the work
+                helper.start()
+                helpers.append(helper)
+        share.work(call, size)
     finally:
         share.stop()
         for helper in helpers:
