@@ -284,6 +284,21 @@ def test_many_unmerged_commits_hold_few_descriptors(path):
     assert_exact(index, [[i, 0] for i in range(70)])
 
 
+def test_unmerged_commits_leave_a_file_in_proportion_to_its_contents(path):
+    kdstore.build(path, [[0, 0]])
+    index, reader, copy = kdstore.open(path, "r+", auto_rebalance=False), kdstore.open(path), path.with_name("copy.h5")
+    for i in range(1, 150):
+        index.append([i, 0])
+    index.save(copy)
+
+    assert index.info()["segments"] == 150
+    assert path.stat().st_size < 4 * copy.stat().st_size
+    index.verify()
+    assert_exact(reader, [[0, 0]])
+    reader.refresh()
+    assert_exact(reader, [[i, 0] for i in range(150)])
+
+
 def test_changes_work_inside_an_h5py_callback_and_while_python_exits(path):
     with h5py.File(path.with_name("tiles.h5"), "w") as file:
         file["a"], file["b"] = [[1.0, 1.0]], [[2.0, 2.0]]

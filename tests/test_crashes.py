@@ -9,12 +9,14 @@ import stat
 import sys
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
 from storage_checks import beside, contents, expected, finish, labelled, plain_contents, start, stored
 
 import kdstore
+from kdstore.changes import policy
 from kdstore.system import disk
 
 SEAM = ["write", "truncate", "sync", "rename"]
@@ -34,6 +36,11 @@ def mixed(path):
     with writer(path, auto_rebalance=False) as index, index.transaction():
         index.append(labelled(range(400, 410)))
         index.delete([5, 380, 405])
+
+
+def repacking(path):
+    with mock.patch.object(policy, "needs_repacking", return_value=True):
+        mixed(path)
 
 
 def without(ids, rows=BASE):
@@ -65,6 +72,7 @@ CHANGES = {
     ),
     "delete": Change(lambda path: writer(path).delete([5, 380]), BASE, without({5, 380})),
     "transaction": Change(mixed, BASE, without({5, 380, 405}, expected(range(410)))),
+    "repack": Change(repacking, BASE, without({5, 380, 405}, expected(range(410)))),
     "merge": Change(lambda path: writer(path).append(labelled(range(400, 430))), BASE, expected(range(430))),
     "reclaim": Change(lambda path: writer(path).delete(range(200)), BASE, without(range(200))),
     "patch": update([5, 380]),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kdstore.io import Chunk, Source
+from kdstore.io import Chunk, Meaning, Source
 from kdstore.io.declarations import require_unit_of_system
 from kdstore.io.stream import shifted
 from kdstore.space import Space
@@ -23,7 +23,7 @@ class Intake:
 
     def rows(self, source: Source, budget: Budget, skip_invalid: bool) -> Iterator[tuple[Rows, Chunk]]:
         """Yield a source's rows as the tree will hold them, each chunk beside the one that it came as."""
-        first = self.next_id
+        first, early = self.next_id, source.meaning
         check_capacity(self._live + (source.rows or 0))
         pieces = (piece for chunk in source for piece in self._pieces(chunk, budget, skip_invalid))
         for piece in screened(pieces, self._space.is_valid) if skip_invalid else pieces:
@@ -36,7 +36,11 @@ class Intake:
             check_capacity(self._live)
             yield Rows(points, ids, self._space.stored_columns(piece)), piece
             budget.progress(Progress("reading", self.next_id - first, source.rows))
-        require_unit_of_system(self._space.layout, source.meaning)
+        require_unit_of_system(self._space.layout, meaning := source.meaning)
+        # A build has taken or overruled what its first part declared. It can't take what only a later one does.
+        self._space.require_measure(
+            Meaning(period=None if early.period else meaning.period, scale=None if early.scale else meaning.scale)
+        )
 
     def _pieces(self, chunk: Chunk, budget: Budget, skip_invalid: bool) -> Iterator[Chunk]:
         """Cut up a large array if placing or screening it copies it."""

@@ -46,7 +46,8 @@ class Origins:
             return rows
         names = pa.nulls(rows.size, pa.large_string())
         if chunk.file:
-            name = os.fsencode(os.path.basename(os.path.abspath(chunk.file))).decode(errors="backslashreplace")
+            # Partitions often share one name, so a file in a folder goes by its path from there.
+            name = os.fsencode(chunk.member or os.path.basename(chunk.file)).decode(errors="backslashreplace")
             self._claim(name, chunk)
             names = from_strings([name]).take(from_numpy(np.zeros(rows.size, np.int64)))
         if rows.columns is None:

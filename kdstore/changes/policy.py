@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kdstore.store.groups import Group
+from kdstore.store.groups import Group, Snapshot
 from kdstore.tree.segment import Segment
 from kdstore.view import View
 
@@ -13,6 +13,7 @@ SMALL_RUN, SMALL_PATCH_BYTES = 1024, 16 << 10  # cheaper to write again than to 
 PATCHED_SHARE = 1 / 8  # of a column. With more patched, writing it whole takes less room and makes it faster to read
 DELETED_SHARE = 1 / 5  # of the rows. With more deleted, searches slow down by about as much
 DEAD_FLOOR = 256 << 10  # bytes that aren't worth a new file
+MANY_GROUPS = 32  # from here on, listing them takes more room than a small commit does
 
 
 def _first_to_merge(sizes: Sequence[int], ratio: int, floor: int = 0) -> int:
@@ -37,6 +38,17 @@ def patches_to_keep(segment: Segment, patches: list[Group], rows: int) -> int | 
         return None
     is_heavy = bool(patches) and patches[-1].nbytes > SMALL_PATCH_BYTES
     return _first_to_merge([*sizes, rows], RUN_RATIO, 0 if is_heavy else SMALL_RUN)
+
+
+def needs_repacking(snapshot: Snapshot) -> bool:
+    """Return whether a file that gets no merges should have its groups copied, as they are, to a new one.
+
+    Each commit lists every group anew, so the old lists would otherwise grow as the square of the commits.
+    """
+    if len(snapshot.groups) < MANY_GROUPS:
+        return False
+    dead = snapshot.taken_bytes - sum(group.nbytes for group in snapshot.groups.values())
+    return dead > max(snapshot.file_bytes - dead, DEAD_FLOOR)
 
 
 def segments_to_keep(view: View, can_reclaim: bool, incoming: int = 0) -> int | None:

@@ -18,9 +18,10 @@ from kdstore.changes.new_values import NewValues
 from kdstore.changes.origins import Origins
 from kdstore.changes.steps import Step
 from kdstore.common.names import find
-from kdstore.errors import CorruptIndexError, UnknownKeyError
+from kdstore.errors import CorruptIndexError, FormatError, UnknownKeyError
 from kdstore.filter.selection import Selection
-from kdstore.space.meaning import with_meaning
+from kdstore.io.meaning import UNDECLARED
+from kdstore.space.meaning import meaning_in, with_meaning
 from kdstore.store.drafts import Draft
 from kdstore.store.groups import Group, Snapshot
 from kdstore.store.manifest import Schema
@@ -60,6 +61,7 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
 
     def append(self, source: io.Source, copy: bool, budget: Budget, skip_invalid: bool) -> range:
         """With `copy`, the caller is free to change its arrays before the commit."""
+        self.base.space.require_measure(source.meaning)
         column = self.schema.source_column
         origins = None if column is None else Origins(column, self.seeing_all())
         first = self._intake.next_id
@@ -67,7 +69,8 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
             rows = _conformed(origins.named(rows, chunk) if origins else rows, chunk, self.schema)
             is_kept = rows.nbytes <= budget.memory or budget.folder is None  # or else it goes to disk at once
             self._spool.add(rows.take(np.arange(rows.size))._replace(ids=rows.ids) if copy and is_kept else rows)
-        self._step = self._step._replace(schema=with_meaning(self.schema, source.meaning))
+        if (meaning := source.meaning) != UNDECLARED and meaning != meaning_in(self.schema):
+            self._step = self._step._replace(schema=with_meaning(self.schema, meaning))
         return range(first, self._intake.next_id)
 
     def delete_ids(self, ids: np.ndarray) -> int:
@@ -162,6 +165,11 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
             # If this fails, a plain commit may yet succeed, and the merge gets its own try afterwards.
             with contextlib.suppress(OSError, MemoryError, CorruptIndexError):
                 return merging.merge(store, base, kept, self._budget, state, spool.chunks(), self._intake.tiny)
+        if not may_merge and policy.needs_repacking(base.snapshot) and store.can_reclaim:
+            # The new groups are shelved first, so that a plain commit can still have them if this fails.
+            groups = self.seeing_all().snapshot.groups.values()
+            with contextlib.suppress(OSError, MemoryError, FormatError):
+                return store.rewrite(base.snapshot, state, [group.copy() for group in groups])
         keep = [group.name for group in self._kept() if group.name in base.snapshot.groups]
         provisional = [group.copy() for group in self._kept() if group.name not in base.snapshot.groups]
         drafts = [*provisional, *self._step.drafts, *self._appended()]

@@ -8,7 +8,7 @@ from kdstore.common.names import unclashed
 from kdstore.common.units import factor
 from kdstore.errors import InputError
 from kdstore.io.layout import AXES, conventional_sets, plane_axes
-from kdstore.io.meaning import Meaning
+from kdstore.io.meaning import Meaning, evening_scale
 from kdstore.io.model import Layout, Part, ReadRequest, TablePart
 from kdstore.io.spellings import HOURS, plain_unit, spelling_of
 from kdstore.io.systems import System, require_earthly
@@ -108,13 +108,29 @@ def meaning_of(part: Part, layout: Layout, system: System | None, columns: Seque
         return meaning
     column_units = {name: part.units[name] for name in columns if name in part.units}
     header = {kind: _narrowed(facts, {*columns, *(layout.names or ())}) for kind, facts in part.header.items()}
-    meaning = meaning._replace(column_units=column_units, header=header, access=part.access)
-    return meaning._replace(period=part.period, scale=part.scale) if layout == part.declared else meaning
+    return meaning._replace(column_units=column_units, header=header, access=part.access)
+
+
+def measure_of(part: Part, layout: Layout, units: Sequence[str | None], to_ours: Sequence[float]) -> Meaning | None:
+    """Return the period and the scale that a part declares for its coordinates, in whichever order they are taken.
+
+    A scale that only evens out their `units` is left out, since whatever holds them does that for itself.
+    """
+    if not (isinstance(part, TablePart) and (part.period or part.scale) and part.declared):
+        return None
+    names, declared = layout.names or (), part.declared.names or ()
+    if layout.space != part.declared.space or sorted(names) != sorted(declared):
+        return None
+    period, scale = ([own[declared.index(name)] for name in names] if own else [] for own in (part.period, part.scale))
+    if scale == (evening_scale(units, plane_axes(layout)[0]) or [1] * layout.dim):
+        scale = []
+    period = [length * size for length, size in zip(period, to_ours, strict=False)]
+    return Meaning(period=period or None, scale=scale or None)
 
 
 def require_unit_of_system(layout: Layout, meaning: Meaning) -> None:
     """Refuse to store points under a system that came late, when their unit was settled as another than its own."""
-    unit = meaning.unit(plane_axes(layout)[0])
+    unit = meaning.crs and meaning.unit(plane_axes(layout)[0])
     if meaning.crs and unit and factor(unit, meaning.crs.unit) not in (None, 1):
         raise InputError(
             f"the earlier points are in {show(unit)}, but the reference system {show(meaning.crs.name)} is in "

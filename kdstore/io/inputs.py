@@ -65,11 +65,11 @@ def is_many(points: Any) -> bool:
 
 def refuse_overwriting(target: str | None, *inputs: Any) -> None:
     """Refuse a target that is, under any name, a file behind one of the inputs."""
-    if target is None or target == "-" or not os.path.exists(target):
+    if target is None or target == "-":
         return
-    from kdstore.io.files import split_dataset
-
     for path in {path for item in inputs for path in _files_behind(item)}:
+        from kdstore.io.files import split_dataset
+
         is_same = False
         with suppress(OSError):
             read = os.fstat(0) if path == "-" else os.stat(split_dataset(path)[0])

@@ -1,5 +1,6 @@
 """What an input declares about its numbers, and how the declarations of several inputs become one."""
 
+import math
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -41,6 +42,9 @@ class Meaning(NamedTuple):
                     f"column {show(name)} is in {show(new.column_units[name])}, but was in "
                     f"{show(self.column_units[name])} before; convert it"
                 )
+        for what, ours, theirs in [("period", self.period, new.period), ("scale", self.scale, new.scale)]:
+            if ours:
+                require_alike(what, theirs, ours, "earlier ones have")
         return self._replace(
             crs=crs,
             units=units or self.units,
@@ -50,6 +54,22 @@ class Meaning(NamedTuple):
             scale=self.scale or new.scale,
             access=(*self.access, *new.access),
         )
+
+
+def require_alike(what: str, declared: Sequence[float] | None, ours: Sequence[float], whose: str) -> None:
+    """Refuse points that declare another period or scale than `ours`, which is empty for none."""
+    if declared and not (ours and all(math.isclose(*pair, rel_tol=1e-12) for pair in zip(declared, ours, strict=True))):
+        raise InputError(
+            f"the points come from an index with the {what} {list(declared)}, but {whose} {list(ours) or 'none'}; "
+            f"to take them anyway, pass them as a plain table"
+        )
+
+
+def evening_scale(units: Sequence[str | None], across: int) -> list[float] | None:
+    """Return the scale that measures every axis in the unit of the axis `across`, if they need one."""
+    wanted = units[across] if units else None
+    factors = [(factor(unit, wanted) if unit and wanted else None) or 1.0 for unit in units]
+    return factors if set(factors) - {1} else None
 
 
 def _joined_headers(known: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:

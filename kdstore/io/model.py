@@ -6,7 +6,7 @@ batches, and each batch becomes one or more chunks once its coordinates are pick
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
@@ -54,6 +54,7 @@ class Chunk(NamedTuple):
     file: str = ""  # the path that they came from, if they did
     part: int = 0  # which array, table or file of the input that was
     invalid: np.ndarray | None = None  # which rows to skip, if any
+    member: str = ""  # if `file` is a folder, the path from there to their own file
 
 
 class ReadRequest(NamedTuple):
@@ -104,6 +105,7 @@ class RawChunk(NamedTuple):
 
     columns: Mapping[str, Any]
     line: Callable[[int], int] | None = None
+    member: str = ""  # as in `Chunk`
 
 
 class ArrayPart(NamedTuple):
@@ -163,6 +165,11 @@ class OutputFile(NamedTuple):
     schema: pa.Schema
     about: About | None  # of the index that the rows are from
     has_points: bool  # whether the tables have every coordinate. They are null in the row of a query that found nothing
+
+
+def marks_among(names: Collection[str], header: Mapping[str, Any] | None) -> list[str]:
+    """Return the marks that came with some points. A plain table has no `header`, and its columns are all alike."""
+    return [name for name in MARKS if header and name in names]
 
 
 def row_namer(start: int = 0, file: str = "", line: Callable[[int], int] | None = None) -> RowNamer:

@@ -15,7 +15,15 @@ from kdstore.errors import InputError
 from kdstore.io import tables
 from kdstore.io.arrays import array_layout, is_ready, to_float64
 from kdstore.io.coordinates import points_of
-from kdstore.io.declarations import as_stored, declared_units, factors, meaning_of, system_for, with_stated_system
+from kdstore.io.declarations import (
+    as_stored,
+    declared_units,
+    factors,
+    meaning_of,
+    measure_of,
+    system_for,
+    with_stated_system,
+)
 from kdstore.io.inputs import is_many, is_path, open_part, refuse_overwriting
 from kdstore.io.layout import AXES, choose, column_named
 from kdstore.io.meaning import UNDECLARED, Meaning
@@ -247,6 +255,8 @@ class _Reader:
         self._meaning = self._meaning.joined(own._replace(column_units={**own.column_units, **self._values.units}))
         units = declared_units(part, layout, system)
         to_ours = factors(units, layout, self._meaning)
+        if measure := measure_of(part, layout, units, to_ours):
+            self._meaning = self._meaning.joined(measure)
         if isinstance(part, TablePart):
             chunks = self._table_chunks(part, layout, units, others, opened.file)
         else:
@@ -296,10 +306,11 @@ class _Reader:
     def _table_chunks(
         self, part: TablePart, layout: Layout, units: Sequence[str | None], others: Sequence[str], file: str
     ) -> Iterator[Chunk]:
-        for columns, line in part.batches(layout.names or (), others):
+        for columns, line, member in part.batches(layout.names or (), others):
             name_row = row_namer(self._request.first_row + self._row, file, line)
             points = points_of(columns, layout, units, name_row, self._request.skip_invalid)
-            yield from self._with_values(points, {name: columns[name] for name in others}, name_row)
+            chunks = self._with_values(points, {name: columns[name] for name in others}, name_row)
+            yield from (chunk._replace(member=member) for chunk in chunks) if member else chunks
 
     def _next_values(self, rows: int) -> dict[str, Any]:
         """Move on by some rows, and return their `values`."""

@@ -12,7 +12,8 @@ from kdstore.common.messages import show
 from kdstore.common.names import unclashed
 from kdstore.common.units import DEGREES, METRES, factor, split_unit
 from kdstore.errors import ArgumentError, InputError
-from kdstore.io import Chunk, Layout
+from kdstore.io import Chunk, Layout, Meaning
+from kdstore.io.meaning import require_alike
 from kdstore.io.systems import common_system
 from kdstore.kernels import calls
 from kdstore.kernels.arguments import FANOUT, HAS_INVALID, LARGEST_COORDINATE, Metric
@@ -133,6 +134,12 @@ class Space:
         for own, unit in zip(self.meaning.units, other.meaning.units, strict=False):
             if own and unit and factor(own, unit) != 1:
                 raise InputError(f"both indexes must be in the same units, but one has {show(own)} for {show(unit)}")
+
+    def require_measure(self, meaning: Meaning) -> None:
+        """Refuse to store points that declare another period or scale than ours."""
+        if meaning.period or meaning.scale:
+            require_alike("period", meaning.period, self.period.tolist(), "this one has")
+            require_alike("scale", meaning.scale, self.scale.tolist(), "this one has")
 
     # Distances
 

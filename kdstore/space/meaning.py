@@ -1,11 +1,10 @@
 """Moves what the points mean into and out of a schema."""
 
-from collections.abc import Sequence
-
 from kdstore.common.units import factor
 from kdstore.io import Layout, Meaning
 from kdstore.io.layout import plane_axes
-from kdstore.io.model import MARKS
+from kdstore.io.meaning import evening_scale
+from kdstore.io.model import marks_among
 from kdstore.io.systems import System
 from kdstore.store.manifest import Schema
 
@@ -16,8 +15,8 @@ def meaning_in(schema: Schema) -> Meaning:
 
 
 def marks_in(schema: Schema) -> list[str]:
-    """Return the marks that came with the points. A plain table's column of such a name is like any other."""
-    return [name for name in MARKS if schema.header and name in schema.columns and name not in schema.optional]
+    """Return the marks that came with the points."""
+    return [name for name in marks_among(schema.columns, schema.header) if name not in schema.optional]
 
 
 def with_meaning(schema: Schema, meaning: Meaning) -> Schema:
@@ -28,19 +27,13 @@ def with_meaning(schema: Schema, meaning: Meaning) -> Schema:
         units=list(meaning.units) or None,
         column_units=dict(meaning.column_units) or None,
         header=dict(meaning.header) or None,
-        scale=schema.scale or _evening_scale(meaning.units, _across(schema)),
+        scale=schema.scale or evening_scale(meaning.units, _across(schema)),
     )
 
 
 def _across(schema: Schema) -> int:
     """Return the axis whose unit distances are in: a horizontal one, if names tell."""
     return plane_axes(Layout(schema.space, schema.dim, tuple(schema.coords or ())))[0]
-
-
-def _evening_scale(units: Sequence[str | None], across: int) -> list[float] | None:
-    wanted = units[across] if units else None
-    factors = [(factor(unit, wanted) if unit and wanted else None) or 1.0 for unit in units]
-    return factors if set(factors) - {1} else None
 
 
 def distance_unit(schema: Schema) -> str | None:

@@ -98,7 +98,11 @@ def test_a_file_in_an_input_folder_is_never_the_target(tmp_path):
 
 
 @pytest.mark.parametrize("path", ["../survey", "../survey/", "."])
-def test_a_folder_has_one_name_in_the_source_column(tmp_path, monkeypatch, path):
-    pq.write_to_dataset(pa.table({"x": [1], "y": [2]}), tmp_path / "survey")
+def test_a_folder_s_rows_have_their_own_file_in_the_source_column(tmp_path, monkeypatch, path):
+    table, names = pa.table({"x": [1, 3], "y": [2, 4], "year": [7, 8]}), ["year=7/a0.parquet", "year=8/a0.parquet"]
+    pq.write_to_dataset(table, tmp_path / "survey", ["year"], basename_template="a{i}.parquet")
     monkeypatch.chdir(tmp_path / "survey")
-    assert kdstore.build(None, path, source_column="source").get([0])["source"].tolist() == ["survey"]
+    index = kdstore.build(None, path, source_column="source")
+    assert index.get([0, 1])["source"].tolist() == names
+    with pytest.raises(InputError, match=r"points from 'year=7/a0\.parquet' already"):
+        index.append(path)

@@ -5,7 +5,9 @@ import functools
 import numpy as np
 from scipy.spatial import cKDTree
 
+import kdstore
 from benchmarks import inputs
+from benchmarks.harness import timed
 from kdstore.space.sphere import EARTH_RADIUS
 
 ONE_POINT = "one point a call"
@@ -98,4 +100,34 @@ def filters_and_deletes(bench):
     bench.race("cliffs", "large counts after deleting one point", 1, ours, peers, _same_counts)
 
 
-SUITES = {"cliffs": [flat_points, earth_points, filters_and_deletes]}
+def long_list(bench):
+    """Each turn has a list of its own, so that nothing is remembered."""
+    if not bench.wants("cliffs"):
+        return
+    count = bench.size(1_000_000)
+    codes = np.random.default_rng(0).permutation(count)
+    index, times = bench.stored(inputs.uniform(count, 3), values={"code": codes}), []
+    for turn in range(3):
+        listed = np.arange(turn, count, 10)
+        where = f"code in {listed.tolist()}"
+        seconds, found = timed(functools.partial(index.count_within, [0.5] * 3, np.inf, where=where, workers=1))
+        assert found == np.count_nonzero(np.isin(codes, listed))
+        times.append(seconds)
+    bench.figure(f"first use of an `in` list of {len(listed):,} items", 1e3 * min(times), "ms")
+
+
+def small_appends(bench):
+    if not bench.wants("cliffs"):
+        return
+    points, added = inputs.uniform(100_000, 3), inputs.uniform(342, 3, seed=1)
+    commits = 50 if bench.quick else len(added)
+    with bench.stored(points) as built:
+        path = built.path
+    with kdstore.open(path, "r+", auto_rebalance=False) as index:
+        seconds, _ = timed(_loop(index.append, added[:commits]))
+        np.testing.assert_array_equal(index.nearest(added[:commits]).distances, 0)
+        bench.figure(f"{commits} unmerged one-point appends", seconds, "s")
+        bench.figure(f"file after {commits} unmerged one-point appends", index.info()["file_bytes"] / 1e6, "MB")
+
+
+SUITES = {"cliffs": [flat_points, earth_points, filters_and_deletes, long_list, small_appends]}

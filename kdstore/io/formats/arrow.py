@@ -19,7 +19,7 @@ from kdstore.io.formats import geometry
 from kdstore.io.formats.damage import damage_reported
 from kdstore.io.formats.geo_metadata import GeometryColumn, OwnFacts, geometry_columns, map_system, own_facts
 from kdstore.io.layout import conventional_sets, plane_axes
-from kdstore.io.model import Layout, RawChunk, ReadRequest, TablePart
+from kdstore.io.model import Layout, RawChunk, ReadRequest, TablePart, marks_among
 from kdstore.io.sizes import bounded_spans
 from kdstore.io.systems import System, common_system, system_of
 from kdstore.io.tables import check_names
@@ -153,6 +153,7 @@ def _as_exported(part: TablePart, own: OwnFacts) -> TablePart:
         crs=system_of(own.crs) if own.crs else None,
         units=own.units,
         header=own.header,
+        marks=marks_among(part.names, own.header),
         period=own.period,
         scale=own.scale,
     )

@@ -14,7 +14,7 @@ from kdstore.common.units import factor
 from kdstore.errors import InputError
 from kdstore.io.columns.adapters import to_arrow
 from kdstore.io.formats.damage import damage_reported
-from kdstore.io.model import Layout, OutputFile, RawChunk, TablePart
+from kdstore.io.model import MARKS, Layout, OutputFile, RawChunk, TablePart, marks_among
 from kdstore.io.systems import system_of
 
 KEYWORD = "KDSTORE"
@@ -34,6 +34,7 @@ def written(
         layout, meaning = output.about.layout, output.about.meaning
         notes |= {"space": layout.space, "coords": layout.names, "crs": meaning.crs and meaning.crs.wkt}
         notes |= {"period": list(meaning.period or ()), "scale": list(meaning.scale or ())}
+        notes["marks"] = marks_among(output.schema.names, meaning.header)
     text = json.dumps({key: value for key, value in notes.items() if value}, separators=(",", ":"))
     return text.replace("'", "\\u0027")  # FITS doubles an apostrophe, and a card might end between the two
 
@@ -61,9 +62,11 @@ def applied(part: TablePart, meta: Mapping[str, Any]) -> TablePart:
             crs = system_of(notes["crs"]) if "crs" in notes else None
             layout = Layout(notes["space"], len(coords), coords)
             part = part._replace(declared=layout, crs=crs, period=notes.get("period"), scale=notes.get("scale"))
+        if marks := [name for name in MARKS if name in notes.get("marks", ()) and name in part.names]:
+            part = part._replace(marks=marks, header={**part.header, "fits": {"marks": marks}})
 
     def batches(coordinates: Sequence[str], others: Sequence[str]) -> Iterator[RawChunk]:
-        for columns, _ in part.batches(coordinates, others):
+        for columns, *_ in part.batches(coordinates, others):
             restored = {name: _restored(name, columns[name], types[name]) for name in others if name in types}
             yield RawChunk({**columns, **restored})
 

@@ -38,7 +38,7 @@ def read_folder(folder: str, request: ReadRequest) -> TablePart:
     def batches(coordinates: Sequence[str], others: Sequence[str]) -> Iterator[RawChunk]:
         for name, part in filled.items():
             with _naming(name):
-                yield from part.batches(coordinates, others)
+                yield from (batch._replace(member=name) for batch in part.batches(coordinates, others))
 
     rows = sum(part.rows or 0 for part in filled.values())
     return first._replace(batches=batches, rows=rows, note=f"a folder of Parquet, {rows:,} rows", crs=crs)

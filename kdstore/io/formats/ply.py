@@ -115,7 +115,7 @@ def _ascii_part(
         blocks = (dialect.syntax.tidy(block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")) for block in raw)
         lines = _only_rows(blocks, first, vertices.rows, is_last=vertices is elements[-1])
         rows = 0
-        for columns, line in text_batches(lines, dialect, request, coordinates, others):
+        for columns, line, _ in text_batches(lines, dialect, request, coordinates, others):
             try:
                 typed = conform(pack({name: columns[name] for name in others}), schema, _line_namer(line))
             except InputError as error:
