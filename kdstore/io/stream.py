@@ -15,17 +15,35 @@ from kdstore.errors import InputError
 from kdstore.io import tables
 from kdstore.io.arrays import array_layout, is_ready, to_float64
 from kdstore.io.coordinates import points_of
-from kdstore.io.declarations import as_stored, declared_units, factors, meaning_of, system_for, with_stated_system
+from kdstore.io.declarations import (
+    as_stored,
+    declared_units,
+    factors,
+    meaning_of,
+    measure_of,
+    system_for,
+    with_stated_system,
+)
 from kdstore.io.inputs import is_many, is_path, open_part, refuse_overwriting
 from kdstore.io.layout import AXES, choose, column_named
 from kdstore.io.meaning import UNDECLARED, Meaning
-from kdstore.io.model import ArrayPart, Chunk, Coords, Layout, Part, ReadRequest, RowNamer, TablePart, row_namer, spans
+from kdstore.io.model import (
+    FROM_ZERO,
+    ArrayPart,
+    Chunk,
+    Coords,
+    Layout,
+    Part,
+    ReadRequest,
+    RowNamer,
+    TablePart,
+    row_namer,
+    spans,
+)
 from kdstore.io.source import Source
 from kdstore.io.systems import common_system, system_of
 from kdstore.io.text_options import UNSTATED, TextOptions
 from kdstore.io.values import Values
-
-_FROM_ZERO = row_namer()
 
 
 def read(
@@ -75,7 +93,7 @@ def read(
         if target is not None:
             refuse_overwriting(target, points)
         layout, single = array_layout(points.shape, space, like), points.ndim == 1
-        chunk = Chunk(points[None] if single else points, None, row_namer(first_row) if first_row else _FROM_ZERO)
+        chunk = Chunk(points[None] if single else points, None, row_namer(first_row) if first_row else FROM_ZERO)
         return Source(layout, (chunk,), len(chunk.points), single)
 
     if not (coords is None or isinstance(coords, str | Mapping)):
@@ -237,6 +255,8 @@ class _Reader:
         self._meaning = self._meaning.joined(own._replace(column_units={**own.column_units, **self._values.units}))
         units = declared_units(part, layout, system)
         to_ours = factors(units, layout, self._meaning)
+        if measure := measure_of(part, layout, units, to_ours):
+            self._meaning = self._meaning.joined(measure)
         if isinstance(part, TablePart):
             chunks = self._table_chunks(part, layout, units, others, opened.file)
         else:
@@ -286,10 +306,11 @@ class _Reader:
     def _table_chunks(
         self, part: TablePart, layout: Layout, units: Sequence[str | None], others: Sequence[str], file: str
     ) -> Iterator[Chunk]:
-        for columns, line in part.batches(layout.names or (), others):
+        for columns, line, member in part.batches(layout.names or (), others):
             name_row = row_namer(self._request.first_row + self._row, file, line)
             points = points_of(columns, layout, units, name_row, self._request.skip_invalid)
-            yield from self._with_values(points, {name: columns[name] for name in others}, name_row)
+            chunks = self._with_values(points, {name: columns[name] for name in others}, name_row)
+            yield from (chunk._replace(member=member) for chunk in chunks) if member else chunks
 
     def _next_values(self, rows: int) -> dict[str, Any]:
         """Move on by some rows, and return their `values`."""
