@@ -65,6 +65,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Import an extra when it is first used, so that `import kdstore` is enough."""
-    if name not in ("dask", "plot", "sklearn"):
+    if name not in ("dask", "plot", "scipy", "sklearn"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.{name}")

@@ -54,17 +54,3 @@ def test_keep_never_drops_withheld_from_an_export(tmp_path, extension):
 def test_a_plain_column_called_withheld_can_be_left_out(tmp_path, extension):
     kdstore.build(None, POINTS, values={"withheld": True}).export(exported := tmp_path / f"a.{extension}")
     assert kdstore.build(None, exported, keep=[]).info()["columns"] == {}
-
-
-@pytest.mark.parametrize("name", ["a.csv", "a.tsv.gz"])
-@pytest.mark.parametrize(
-    ("space", "coords"),
-    [("earth", {"lat": "y", "lon": "x"}), ("earth", {"lat": "lon", "lon": "lat"}), ("sky", {"ra": "x", "dec": "y"})],
-)
-def test_angles_with_misleading_names_come_back_from_text(tmp_path, name, space, coords):
-    first, second = coords.values()
-    index = kdstore.build(None, {first: [10.5], second: [20.5], "latitude": [1]}, coords=coords)
-    index.export(tmp_path / name)
-    rebuilt = kdstore.build(None, tmp_path / name)
-    assert rebuilt.info()["space"] == space
-    assert rebuilt.get([0]).points.tolist() == [(10.5, 20.5)]

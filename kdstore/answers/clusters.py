@@ -93,14 +93,11 @@ class Clusters:
         """Yield the labels of the live points, in id order."""
         parents, step = self._parents(tell), slab_slots(self._view)
         numbered, count = np.zeros(self._slots // LEAF_SIZE, np.uint32), np.zeros(1, np.int64)
-        for segment in self._view.segments:
-            for start in range(0, segment.stored, step):
-                slots = segment.by_id(segment.live_masks, slice(start, start + step))
-                labels = np.empty(len(slots), label_type(self._view))
-                calls.number_sets(
-                    parents, numbered=numbered, count=count, slots=slots + self._starts[segment], labels=labels
-                )(0, len(slots))
-                yield Held(segment, slice(None), slots), labels
+        for held in self._view.by_id(step):
+            slots = held.slots + self._starts[held.segment]
+            labels = np.empty(len(slots), label_type(self._view))
+            calls.number_sets(parents, numbered=numbered, count=count, slots=slots, labels=labels)(0, len(slots))
+            yield held, labels
 
 
 def label_type(view: View) -> type[np.signedinteger]:

@@ -28,16 +28,14 @@ def thin(view: View, radius: Any, p: Any, where: Any, workers: Any, tell: Tell) 
     masks = [own.copy() for own in Selection(view, where, options.worker_count(workers)).masks()]
     whole = Scope(view.segments, list(map(Segment.tree, view.segments, masks)), view.live)
     whole.expect(view.live, 0)
-    done, total = 0, sum(segment.stored for segment in view.segments)
-    for number, segment in enumerate(view.segments):
-        scope = whole.only(range(number, len(masks)))
-        for start in range(0, segment.stored, step):
-            slots = segment.by_id(segment.live_masks, slice(start, start + step))
-            bind = functools.partial(calls.thin_slots, metric, ball=ball, slots=slots)
-            if share_out(functools.partial(scope.gated.call, bind), len(slots), workers=1, grain=256):
-                raise scope.damaged()
-            done += min(step, segment.stored - start)
-            tell(Progress("thinning", done, total))
+    onwards = {segment: whole.only(range(number, len(masks))) for number, segment in enumerate(view.segments)}
+    done = 0
+    for segment, _, slots in view.by_id(step):
+        bind = functools.partial(calls.thin_slots, metric, ball=ball, slots=slots)
+        if share_out(functools.partial(onwards[segment].gated.call, bind), len(slots), workers=1, grain=256):
+            raise whole.damaged()
+        done += len(slots)
+        tell(Progress("thinning", done, view.live))
 
     count = sum(map(count_open, masks))
     require_room(8 * count, f"{count:,} ids", "a larger radius")

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 from kdstore.common.messages import listing, show
-from kdstore.common.names import find, fold, unclashed
+from kdstore.common.names import find, fold
 from kdstore.errors import InputError, UnknownKeyError
 from kdstore.io.model import Coords, Layout, ReadRequest, TablePart
 from kdstore.io.spellings import spelling_of
@@ -127,22 +127,6 @@ def _usual_sets(names: Sequence[str]) -> dict[str, list[str] | None]:
         heights = [name for name in names if "easting" in fold(plane[0]) or "elev" not in fold(name)]
         sets["flat"] = _usual_on_axes(heights, AXES["flat"]) if "z" in map(_usual_axis, heights) else plane
     return sets
-
-
-def telling_names(layout: Layout, names: Sequence[str]) -> list[str]:
-    """Return some columns' names for a file that can't declare a space, such that they suggest no other one.
-
-    Angles that are called y and x become lat and lon, and any other column of such a name gives way.
-    """
-    axes = layout.names or ()
-    if layout.space == "flat" or not set(axes) <= set(names):
-        return list(names)
-    suggested = [(space, *own) for space, own in _usual_sets(axes).items() if own]
-    if not suggested or (layout.space, *axes) in suggested:
-        return list(names)
-    plain = dict(zip(axes, AXES[layout.space], strict=True))
-    others = {name: unclashed(f"stored_{name}", names) for name in names if axis_of(name) in plain.values()}
-    return [plain.get(name) or others.get(name, name) for name in names]
 
 
 def names_coordinates(names: Sequence[str], request: ReadRequest) -> bool:

@@ -70,10 +70,6 @@ def columns_for(target: str | None, names: Sequence[str], axes: Sequence[str], s
     return list(dict.fromkeys([*axes, *names, *marks] if chosen.needs_points else names))
 
 
-def is_delimited(target: str | None) -> bool:
-    return target is None or target == "-" or _extension(Path(target))[0] in (".csv", ".tsv")
-
-
 def write(
     tables: Iterable[pa.Table],
     target: str | os.PathLike[str] | None,

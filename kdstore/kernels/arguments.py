@@ -31,7 +31,7 @@ NO_ID = 2**32 - 1  # in `Tree.lowest`: the child is absent, or its lowest id is 
 NO_SLOT = 2**32 - 1  # among numbered slots
 MISSING = 2**63 - 1
 DAMAGED = -1  # a kernel's result when it meets a link that can't be right
-UNUSUAL = 1  # its result when it gives up on unchecked queries
+UNUSUAL = 1  # its result when it gives up on unchecked queries, or when a hit is too near a wall to be sure of
 
 # Values of `Metric.norm`. TINY is Euclidean, safe for coordinates whose squares underflow. SPHERE is the
 # great-circle distance between unit vectors. BOX measures nothing: it tells a range search to use corners.
@@ -249,7 +249,6 @@ class Regions(NamedTuple):
     radius_step: int  # 1 if each query has a radius, 0 if they share one
     order: Array  # the queries in the order to search them; empty for 0, 1, 2, ...
     walls: Array  # (m, WALL_FIELDS), for boxes of latitude and longitude
-    doubted: Array  # with `walls`: its one entry is set to 1 if a hit is too near one to be sure of
     # Queries may be stored points, as whole leaves with NaN in the slots to pass over.
     own_base: int = -1  # the `id_base` of their tree, if they are not to find themselves in it
     own_leaf: int = -1  # the leaf that they start with

@@ -64,16 +64,15 @@ def children_within_walls(walls: Array, boxes: Array) -> int:
 
 
 @kernel
-def slots_within_walls(walls: Array, points: Array, slots: int, doubted: Array) -> int:
+def slots_within_walls(walls: Array, points: Array, slots: int) -> tuple[int, bool]:
+    """Return those of `slots` that may be inside, and whether any of them is in doubt."""
     sure = possible = 0
     for start in range(0, LEAF_SIZE, FANOUT):  # in the width of boxes, so that `depths` is compiled once
         own = at(points, start)
         point = load(own, 0, FANOUT), load(own, LEAF_SIZE, FANOUT), load(own, 2 * LEAF_SIZE, FANOUT)
         depth = depths(walls, point, point)
         sure, possible = sure | bits(depth > MARGIN) << start, possible | bits(depth >= -MARGIN) << start
-    if slots & possible & ~sure:
-        doubted[0] = 1
-    return slots & possible
+    return slots & possible, slots & possible & ~sure != 0
 
 
 @kernel

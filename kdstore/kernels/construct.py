@@ -35,11 +35,12 @@ from kdstore.kernels.arguments import (
 from kdstore.kernels.toolchain.compiler import kernel
 from kdstore.kernels.toolchain.memory import at, count_bits, local, prefetch, to_int
 from kdstore.kernels.toolchain.shuffles import store_packed
-from kdstore.kernels.toolchain.simd import bits, largest, load, maximum, minimum, smallest, store, where
+from kdstore.kernels.toolchain.simd import bits, largest, load, maximum, minimum, repeat, smallest, store, where
 
 LANES = 16
 RESOLUTION = 2**30
 MANY_TIES = 16
+WORTH_NARROWING = 256
 COARSE = 2**16  # a range that spans fewer integers than this is scaled afresh
 
 
@@ -104,16 +105,27 @@ def widest_axis(dim: int, block: Array, size: int) -> tuple[int, int, int]:
 
 
 @kernel
-def find_split(column: Array, size: int, rank: int, low: int, high: int) -> tuple[int, int, int]:
+def find_split(column: Array, size: int, rank: int, low: int, high: int, spare: Array) -> tuple[int, int, int]:
     """Return a value, how many of its copies must join the smaller values to make `rank`, and how many there are.
 
-    Guesses and counts: no data moves. Every third guess bisects, which bounds the worst case.
+    Guesses and counts. Every third guess bisects, which bounds the worst case.
+    Once few values are still in question, they are copied to `spare`, and only those are counted.
     """
     below, through, turn = 0, size, 0  # values less than `low`, and values up to `high`
+    passed = 0  # lesser values that weren't copied
     while low < high:
+        if size > WORTH_NARROWING and 3 * (through - below) < size:
+            kept = 0
+            for position in range(0, size, LANES):
+                values = load(column, position, LANES)
+                mask = bits((values >= low) & (values <= high))
+                store_packed(spare, kept, values, mask)
+                kept += count_bits(mask)
+            store(spare, kept, repeat(np.int32(RESOLUTION), LANES))
+            column, size, passed = spare, kept, below
         share = 0.5 if turn % 3 == 2 else (rank - below) / (through - below)
         guess = low + 1 + to_int((high - low - 1) * share)
-        count, turn = 0, turn + 1
+        count, turn = passed, turn + 1
         under = load(column, 0, LANES) & 0
         over = under + RESOLUTION
         for position in range(0, size, LANES):
@@ -203,12 +215,12 @@ def arrange(bucket: Bucket, finest: int, blocks: Array, spare: Array, order: Arr
             continue
         rank = left_share(size) if size > LEAF_SIZE else size >> 1
         keys = at(block, axis * (size + LANES))
-        value, ties, copies = find_split(keys, size, rank, low, high)
+        right = offset + (dim + 1) * (size + LANES)
+        value, ties, copies = find_split(keys, size, rank, low, high, at(blocks, right))
         if ties and copies > MANY_TIES:
             keys = at(order, placed)  # which is free until this range is done
             order_ties(dim, block, size, axis, value, keys)
-            value, ties, _ = find_split(keys, size, rank, 0, RESOLUTION)
-        right = offset + (dim + 1) * (size + LANES)
+            value, ties, _ = find_split(keys, size, rank, 0, RESOLUTION, at(blocks, right))
         left = right + (dim + 1) * (size - rank + LANES)
         split(dim, block, size, keys, value, ties, rank, at(blocks, left), at(blocks, right))
         pending[top], pending[top + 1], pending[top + 2], pending[top + 3] = right, size - rank, left, rank

@@ -28,6 +28,7 @@ from kdstore.kernels.construct import Bucket, arrange, gather
 from kdstore.kernels.metric import FAR_SIDE, Span, distance_of, key_limit, keys_of, measure, reach_of, scaled
 from kdstore.kernels.rough import (
     AXES,
+    BLOCK_ROOM,
     FAR,
     FLOOR,
     NO_CANDIDATE,
@@ -54,6 +55,7 @@ from kdstore.kernels.toolchain.simd import (
     largest,
     load,
     load_narrow,
+    maximum,
     minimum,
     multiply_add,
     pick,
@@ -110,20 +112,40 @@ def offer(metric: Metric, packet: Packet, answers: Answers, candidates: Lanes, c
 
 
 @kernel
+def gather_ties(packet: Packet, edges: Lanes, row: int, logged: int, ties: Array) -> int:
+    """Fill ROWS rows of `ties` with candidates that are in reach, but not among the best. Returns the next row to read.
+
+    A row of the log has few lanes that tie, and measuring it costs the same however many do.
+    """
+    last = load_narrow(packet.best, (packet.size - 1) * WIDTH, WIDTH)
+    for rank in range(ROWS):
+        store(ties, rank * WIDTH, repeat(np.int32(NO_CANDIDATE), WIDTH))
+    while row < logged and not bits(load_narrow(ties, (ROWS - 1) * WIDTH, WIDTH) <= edges):
+        candidates = load_narrow(packet.log, row * WIDTH, WIDTH)
+        candidates, row = where(candidates > last, candidates, NO_CANDIDATE), row + 1
+        for rank in range(ROWS):
+            held = load_narrow(ties, rank * WIDTH, WIDTH)
+            store(ties, rank * WIDTH, minimum(held, candidates))
+            candidates = maximum(held, candidates)
+    return row
+
+
+@kernel
 def settle(metric: Metric, packet: Packet, answers: Answers, logged: int) -> None:
     """Offer every candidate within its lane's reach. The best rows hold them all, unless many tie at the edge."""
-    edges = reinterpret(load_narrow(packet.reaches, 0, WIDTH), np.int32) | PLACE
-    last = load_narrow(packet.best, (packet.size - 1) * WIDTH, WIDTH)
+    edges, ties = reinterpret(load_narrow(packet.reaches, 0, WIDTH), np.int32) | PLACE, local(np.int32, BLOCK_ROOM)
     has_more = bits(load_narrow(packet.best, packet.size * WIDTH, WIDTH) <= edges) != 0
-    for row in range(packet.size + logged * has_more):
-        if row < packet.size:
-            candidates = load_narrow(packet.best, row * WIDTH, WIDTH)
-            counts = candidates <= edges
-        else:
-            candidates = load_narrow(packet.log, (row - packet.size) * WIDTH, WIDTH)
-            counts = (candidates <= edges) & (candidates > last)
-        if row < packet.k or bits(counts):
-            offer(metric, packet, answers, candidates, counts, min(row, packet.k))
+    rows, size, offered, read = packet.best, packet.size, 0, 0 if has_more else logged
+    while True:
+        for row in range(size):
+            candidates = load_narrow(rows, row * WIDTH, WIDTH)
+            if offered >= packet.k and not bits(candidates <= edges):
+                break
+            offer(metric, packet, answers, candidates, candidates <= edges, min(offered, packet.k))
+            offered += 1
+        if read == logged:
+            return
+        rows, size, read = ties, ROWS, gather_ties(packet, edges, read, logged, ties)
 
 
 @kernel

@@ -39,6 +39,7 @@ from kdstore.kernels.arguments import (
     MAX_DEPTH,
     MAX_DIM,
     TEAM,
+    UNUSUAL,
     WALL_FIELDS,
     Array,
     Metric,
@@ -138,13 +139,13 @@ def walk(
     take_leaf: Any,
     sink: Any,
 ) -> int:
-    """Search below the node `top`, depth first and last child first. Returns 0, or DAMAGED."""
+    """Search below the node `top`, depth first and last child first. Returns 0, UNUSUAL or DAMAGED."""
     regions, own_leaf = team.regions, team.own_leaf if tree.id_base == team.regions.own_base else -1
     if not regions.finds_later and 0 <= own_leaf < link(tree.links, top, LEAF_START):
         return 0
     nodes, crews, visits = local(np.int64, STACK), local(np.int64, STACK), local(np.int64, VISITS)
     choices = local(np.uint8, TEAM)
-    nodes[0], crews[0], waiting, listed = top, team.members, 1, 0
+    nodes[0], crews[0], waiting, listed, outcome = top, team.members, 1, 0, 0
     while waiting:
         waiting -= 1
         node = nodes[waiting]
@@ -191,12 +192,13 @@ def walk(
                 slots &= bits(measures <= team.limits[member])
             elif present(regions.walls):
                 measures, row = repeat(0.0, LEAF_SIZE), team.rows[member]
-                slots = slots_within_walls(at(regions.walls, row * WALL_FIELDS), span.target, slots, regions.doubted)
+                slots, is_doubtful = slots_within_walls(at(regions.walls, row * WALL_FIELDS), span.target, slots)
+                outcome |= UNUSUAL * is_doubtful
             else:
                 measures, slots = repeat(0.0, LEAF_SIZE), slots & box_slots(metric.dim, span)
             take_leaf(metric, tree, leaf, team, member, slots, measures, sink)
         listed = 0
-    return 0
+    return outcome
 
 
 @kernel
@@ -234,10 +236,10 @@ def search(
     finish: Any,
     sink: Any,
 ) -> int:
-    """Search for the queries from `start` to `stop` in the regions' order. Returns 0, or DAMAGED."""
+    """Search for the queries from `start` to `stop` in the regions' order. Returns 0, UNUSUAL or DAMAGED."""
     room = Team(regions, 0, 0, local(np.int64, TEAM), local(np.float64, TEAM), 0)
     low, high = local(np.float64, MAX_DIM), local(np.float64, MAX_DIM)
-    limit = 0.0 if metric.norm == BOX else measure_limit(metric, regions.radii[0])
+    limit, outcome = 0.0 if metric.norm == BOX else measure_limit(metric, regions.radii[0]), 0
     for first in range(start, stop, TEAM):
         team = muster(metric, regions, first, min(TEAM, stop - first), limit, room, Span(low, high, low))
         for position in range(first + TEAM, min(first + 2 * TEAM, stop) if present(regions.order) else 0):
@@ -248,11 +250,10 @@ def search(
         for number in range(trees if team.members else 0):
             tree = forest[number]
             top = common_top(metric, tree, low, high, widest)
-            if walk(metric, tree, top, team, patience, screen, take_whole, take_leaf, sink) == DAMAGED:
-                return DAMAGED
-        if finish(metric, team, sink) == DAMAGED:
+            outcome |= walk(metric, tree, top, team, patience, screen, take_whole, take_leaf, sink)
+        if outcome == DAMAGED or finish(metric, team, sink) == DAMAGED:
             return DAMAGED
-    return 0
+    return outcome
 
 
 @kernel

@@ -8,8 +8,7 @@ import pyarrow as pa
 
 from kdstore import io
 from kdstore.errors import InputError
-from kdstore.io.layout import telling_names
-from kdstore.io.output import columns_for, is_delimited, output_format
+from kdstore.io.output import columns_for, output_format
 from kdstore.query.inspection import scan
 from kdstore.results import Records
 from kdstore.system.access import Access
@@ -29,16 +28,13 @@ def export(
     nothing, pieces, done = Records(view, np.empty(0, np.int64)), scan(view, where), 0
     names = columns_for(target, nothing._names(columns), view.space.axes, view.columns)
     with_ids = with_ids and output_format(target).has_ids
-    about = view.about
     if not (names or with_ids):
         raise InputError("with no ids and no columns there is nothing to write")
 
     def table(rows: Records) -> pa.Table:
         if with_ids:
-            found = rows.to_arrow(names)
-        else:
-            found = pa.Table.from_arrays([rows.arrow_column(name) for name in names], names=names)
-        return found.rename_columns(telling_names(about.layout, found.column_names)) if is_delimited(target) else found
+            return rows.to_arrow(names)
+        return pa.Table.from_arrays([rows.arrow_column(name) for name in names], names=names)
 
     def tables() -> Iterator[pa.Table]:
         nonlocal done
@@ -49,5 +45,5 @@ def export(
         if not done:
             yield table(nothing)
 
-    io.write(tables(), target, access, about)
+    io.write(tables(), target, access, view.about)
     return done

@@ -75,7 +75,7 @@ def answer_ball(view: View, point: Any, radius: Any, p: Any, where: Any, counts:
 
 def answer_box(view: View, low: Any, high: Any, where: Any, counts: bool, sort: Any = False) -> Any:
     """Return a count if it `counts`, or else `Matches`."""
-    if not view.space.has_exact_boxes or type(sort) is not bool:
+    if type(sort) is not bool:
         return None
     if (first := _one_point(view, low)) and (second := _one_point(view, high)):
         return _answer_range(view, first + second, 0.0, (_range_probe, where, None, counts, sort))
@@ -116,13 +116,14 @@ def _nearest_probe(view: View, scope: Scope, k: int, p: float, max_distance: flo
 def _range_probe(view: View, scope: Scope, p: float | None, counts: bool, sort: bool) -> RangeProbe:
     space = view.space
     if p is None:
-        return RangeProbe(scope, space.metric(None), space.box_placer, counts, sort)
-    return RangeProbe(scope, space.metric(space.exponent(p), scope.tiny), space.point_placer, counts, sort)
+        return RangeProbe(scope, space.metric(None), space.box_placer, space.has_walls, counts, sort)
+    return RangeProbe(scope, space.metric(space.exponent(p), scope.tiny), space.point_placer, False, counts, sort)
 
 
 def _ranges_probe(view: View, scope: Scope, p: float | None, counts: bool, sort: bool) -> RangesProbe:
     space = view.space
-    return RangesProbe(scope, space.metric(None if p is None else space.exponent(p), scope.tiny), counts, sort)
+    metric = space.metric(None if p is None else space.exponent(p), scope.tiny)
+    return RangesProbe(scope, metric, p is None and space.has_walls, counts, sort)
 
 
 def _distance(view: View, value: Any) -> float | None:
@@ -195,7 +196,7 @@ def _placed_boxes(view: View, low: Any, high: Any) -> list[np.ndarray] | None:
         boxes = view.space.boxes(first, second)
     except InputError:
         return None
-    return None if boxes.exact else [boxes.low, boxes.high]
+    return [boxes.low, boxes.high, boxes.walls] if boxes.exact else [boxes.low, boxes.high]
 
 
 def _holds_floats(points: np.ndarray) -> bool:

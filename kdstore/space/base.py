@@ -21,6 +21,7 @@ from kdstore.space.meaning import meaning_in
 from kdstore.store.manifest import Schema
 from kdstore.system.threads import share_out
 from kdstore.tree.search.probes import Placer
+from kdstore.tree.search.ranges import NO_FLOATS
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -54,14 +55,15 @@ class Boxes(NamedTuple):
 
     low: np.ndarray
     high: np.ndarray
-    exact: BoxTest | None = None  # if they merely enclose the user's boxes
+    walls: np.ndarray = NO_FLOATS  # on the sphere, where they merely enclose the user's boxes
+    exact: BoxTest | None = None  # for when those leave a doubt
 
 
 class Space:
     unit: str | None = None  # of distances, if it is known
     takes_points_as_given: ClassVar[bool] = False  # whether a valid query needs no placing
     takes_bare_points: ClassVar[bool] = True  # whether coordinates may come without names
-    has_exact_boxes: ClassVar[bool] = True  # whether the tree alone decides what is in a box
+    has_walls: ClassVar[bool] = False  # whether its `Boxes` do
 
     def __init__(self, schema: Schema) -> None:
         self.name, self.dim, self.dtype = schema.space, schema.dim, schema.dtype
@@ -101,9 +103,9 @@ class Space:
     def point_placer(self, target: np.ndarray) -> Placer:
         """Return a function that places one query in `target`, as `place` would, unless it is invalid or tiny."""
 
+    @abstractmethod
     def box_placer(self, target: np.ndarray) -> Placer:
-        """Return the same for a box's low corner and then its high one, as `boxes` would place them."""
-        return lambda _: False
+        """Return the same for a box, as `boxes` would place it: its low corner, its high one, and any walls."""
 
     def stored_columns(self, chunk: Chunk) -> "pa.Table | None":
         """Return a chunk's columns, led by `coordinate_columns`."""

@@ -66,7 +66,7 @@ class Periodic(Flat):
         return place
 
     def boxes(self, low: Chunk, high: Chunk) -> Boxes:
-        lows, highs, _ = self._corners(low, high, wraps=self.period < math.inf)
+        lows, highs, *_ = self._corners(low, high, wraps=self.period < math.inf)
         is_whole = spans_period(lows, highs, self.period)
         return Boxes(np.where(is_whole, -OPEN, self.wrap(lows)), np.where(is_whole, OPEN, self.wrap(highs)))
 

@@ -1,6 +1,7 @@
 """The earth and the sky. The tree holds unit vectors, and the original degrees are the first two columns."""
 
 import math
+import struct
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -11,9 +12,9 @@ from kdstore.errors import ArgumentError, InputError
 from kdstore.io import Chunk
 from kdstore.io.layout import AXES
 from kdstore.kernels import calls
-from kdstore.kernels.arguments import BOX, SPHERE, Fixed, Metric
+from kdstore.kernels.arguments import BOX, SPHERE, WALL_FIELDS, Fixed, Metric
 from kdstore.space.base import Boxes, Placed, Space, check_finite, refuse, spans_period
-from kdstore.space.degrees import DegreeBoxes, enclose, normal_longitudes
+from kdstore.space.degrees import DegreeBoxes, normal_longitude, normal_longitudes
 from kdstore.store.manifest import Schema
 from kdstore.system.threads import share_out
 from kdstore.tree.search.probes import ONE, ZERO, Placer
@@ -30,7 +31,7 @@ class Sphere(Space):
     latitude_axis: ClassVar[int]
     west: ClassVar[float]  # the longitude at which a map starts
     takes_bare_points: ClassVar[bool] = False
-    has_exact_boxes: ClassVar[bool] = False
+    has_walls: ClassVar[bool] = True
 
     def __init__(self, schema: Schema) -> None:
         super().__init__(schema)
@@ -91,7 +92,7 @@ class Sphere(Space):
 
     def boxes(self, low: Chunk, high: Chunk) -> Boxes:
         up, around = self.latitude_axis, 1 - self.latitude_axis
-        lows, highs, _ = self._corners(low, high, wraps=np.arange(2) == around)
+        lows, highs, *_ = self._corners(low, high, wraps=np.arange(2) == around)
         for corners in (low, high):
             sizes = np.abs(corners.points[:, up])
             if (is_past := (sizes > 90) & (sizes < np.inf)).any():
@@ -104,8 +105,28 @@ class Sphere(Space):
         west = np.where(is_whole, -np.inf, normal_longitudes(lows[:, around]))
         east = np.where(is_whole, np.inf, normal_longitudes(highs[:, around]))
         degrees = DegreeBoxes(lows[:, up], highs[:, up], west, east, up)
-        is_globe = is_whole & (degrees.south <= -90) & (degrees.north >= 90)
-        return Boxes(*enclose(degrees), exact=None if is_globe.all() else degrees)
+        sides, (low_corners, high_corners) = np.column_stack(degrees[:4]), np.empty((2, len(west), 3))
+        walls = np.empty((len(west), WALL_FIELDS))
+        enclose = calls.enclose_degrees(sides, low=low_corners, high=high_corners, walls=walls)
+        share_out(lambda: enclose, len(sides), workers=1, grain=4096)
+        return Boxes(low_corners, high_corners, walls, exact=degrees)
+
+    def box_placer(self, target: np.ndarray) -> Placer:
+        up, around, sides = self.latitude_axis, 1 - self.latitude_axis, np.empty(4)
+        write, memory = struct.Struct("4d").pack_into, sides.data
+        enclose: Any = calls.enclose_degrees(sides, low=target[:3], high=target[3:6], walls=target[6:])
+
+        def place(corners: list[float]) -> bool:
+            south, north, west, east = corners[up], corners[2 + up], corners[around], corners[2 + around]
+            if not (-90 <= south <= north <= 90 and -360 < east - west < 360):
+                return False
+            if not (-180 <= west < 180 and -180 <= east < 180):
+                west, east = normal_longitude(west), normal_longitude(east)
+            write(memory, 0, south, north, west, east)
+            enclose(ZERO, ONE)
+            return True
+
+        return place
 
     def exponent(self, p: Any) -> float:
         if (p := super().exponent(p)) != 2:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kdstore.common.aligned import CACHE_LINE as CACHE_LINE
 from kdstore.common.aligned import aligned_empty
 from kdstore.errors import CorruptIndexError
 from kdstore.store import gate

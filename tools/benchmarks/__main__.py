@@ -20,6 +20,8 @@ MODULES = (
     "latency",
     "cliffs",
     "sweep",
+    "dropin",
+    "answers",
     "commands",
     "formats_las",
     "formats_geo",
@@ -33,7 +35,7 @@ SUITES = {}
 for module in MODULES:
     for name, jobs in importlib.import_module(f"benchmarks.{module}").SUITES.items():
         SUITES.setdefault(name, []).extend(jobs)
-ON_REQUEST = {"scale", "update-scale"}  # they need 45 GB and 15 GB of free disk
+ON_REQUEST = {"scale", "update-scale", "answer-scale"}  # they need 45, 15 and 20 GB of free disk
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
 

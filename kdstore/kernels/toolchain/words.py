@@ -1,5 +1,7 @@
 """How arguments reach a kernel: as a C struct of 8-byte words, with a *signature* that describes their types."""
 
+import ctypes
+import functools
 import struct
 from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
@@ -27,20 +29,33 @@ class Structs(Generic[Item]):
 
 def flatten(value: Any, words: list[int]) -> Any:
     """Append `value` to `words` as a C struct of 8-byte fields, and return a description of its type."""
+    if type(value) is int:
+        words.append(value)
+        return int
     if isinstance(value, np.ndarray):
         assert value.flags.c_contiguous
-        words.append(value.ctypes.data if value.size else 0)
-        return value.dtype.str
+        words.append(_address(value) if value.size else 0)
+        return _type_name(value.dtype)
     if isinstance(value, tuple):
         return (type(value), *[flatten(field, words) for field in value])
     if isinstance(value, Structs):
-        words.append(value.words.ctypes.data)
+        words.append(_address(value.words))
         return (Structs, value.signature)
     if isinstance(value, float):
         words += struct.unpack("q", struct.pack("d", value))
         return float
     words.append(value)
     return int(value) if isinstance(value, Fixed) else int
+
+
+def _address(array: np.ndarray) -> int:
+    """Return `array.ctypes.data` in a tenth of the time. NumPy's C interface puts it first after the object's head."""
+    return ctypes.c_ssize_t.from_address(id(array) + object.__basicsize__).value
+
+
+@functools.cache
+def _type_name(dtype: np.dtype) -> str:
+    return dtype.str
 
 
 def constants(signature: Any) -> list[int | None]:

@@ -8,8 +8,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from kdstore.common.aligned import CACHE_LINE
 from kdstore.store.drafts import Draft
-from kdstore.store.groups import CACHE_LINE, Group
+from kdstore.store.groups import Group
 from kdstore.store.manifest import Entry
 from kdstore.system import disk
 from kdstore.system.mapping import DONT_NEED, FileMap

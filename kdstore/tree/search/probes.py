@@ -12,7 +12,7 @@ import numpy as np
 
 from kdstore.common.memo import remember
 from kdstore.kernels import calls
-from kdstore.kernels.arguments import BOX, Batch, Fixed, Hits, Metric, Wanted
+from kdstore.kernels.arguments import BOX, WALL_FIELDS, Batch, Fixed, Hits, Metric, Wanted
 from kdstore.tree.grouping import NO_ORDER
 from kdstore.tree.search.nearest import NO_ROWS, bind_nearest, blank_results
 from kdstore.tree.search.ranges import NO_FLOATS, NO_INTS, pile_for, regions_of
@@ -82,18 +82,22 @@ class NearestProbe(Probe):
 
 
 class RangeProbe(Probe):
-    """Takes a ball's centre, or a box's low corner and then its high one. Hits are written in a single pass."""
+    """Takes a ball's centre, or a box's corners and any walls. Hits are written in a single pass."""
 
-    def __init__(self, scope: Scope, metric: Metric, make_placer: MakePlacer, counts: bool, sort: bool) -> None:
+    def __init__(
+        self, scope: Scope, metric: Metric, make_placer: MakePlacer, walled: bool, counts: bool, sort: bool
+    ) -> None:
         is_box, room = metric.norm == BOX, 0 if counts else PROBE_HITS
-        corners, radii = np.empty((1 + is_box, metric.dim)), np.zeros(1)
+        size = (1 + is_box) * metric.dim
+        query, radii = np.empty(size + WALL_FIELDS * walled), np.zeros(1)
+        corners = query[:size].reshape(-1, metric.dim)
         self._offsets, self._ids = np.zeros(2, np.int64), np.empty(room, np.int64)
         self._distances = None if is_box else np.empty(room)
-        self._place = make_placer(corners.reshape(-1))
+        self._place = make_placer(query)
         self._radius: Any = radii.data  # a memoryview is quicker than an array, for one element
         self._ends = self._offsets.data
         distances = NO_FLOATS if self._distances is None else self._distances
-        regions = regions_of(corners[:1], corners[-1:], NO_FLOATS if is_box else radii)
+        regions = regions_of(corners[:1], corners[-1:], NO_FLOATS if is_box else radii, query[size:])
         hits = Hits(self._offsets[1:], NO_INTS if counts else np.array([room]), self._ids, distances)
         self._sort = (
             calls.sort_matches(self._offsets, pile_for(room), distances=distances, ids=self._ids) if sort else None
@@ -117,16 +121,18 @@ class RangeProbe(Probe):
 
 
 class RangesProbe(Probe):
-    """Takes the centres of some balls, or the low and the high corners of some boxes, in the tree's coordinates."""
+    """Takes the centres of some balls, or the corners and any walls of some boxes, in the tree's coordinates."""
 
-    def __init__(self, scope: Scope, metric: Metric, counts: bool, sort: bool) -> None:
+    def __init__(self, scope: Scope, metric: Metric, walled: bool, counts: bool, sort: bool) -> None:
         is_box, room = metric.norm == BOX, 0 if counts else BATCH_HITS
-        self._corners = [np.empty((PROBE_QUERIES, metric.dim)) for _ in range(1 + is_box)]
+        widths = [metric.dim] * (1 + is_box) + [WALL_FIELDS] * walled
+        self._corners = [np.empty((PROBE_QUERIES, width)) for width in widths]
         self._radius, self._cursors = np.zeros(1), np.empty(PROBE_QUERIES, np.int64)
         self._offsets, self._ids = np.zeros(PROBE_QUERIES + 1, np.int64), np.empty(room, np.int64)
         self._distances = None if is_box else np.empty(room)
         distances = NO_FLOATS if self._distances is None else self._distances
-        regions = regions_of(self._corners[0], self._corners[-1], NO_FLOATS if is_box else self._radius)
+        radii, walls = NO_FLOATS if is_box else self._radius, self._corners[2] if walled else NO_FLOATS
+        regions = regions_of(self._corners[0], self._corners[is_box], radii, walls)
         tally = Hits(self._cursors, NO_INTS, NO_INTS, NO_FLOATS)
         hits = Hits(self._cursors, self._offsets[1:], self._ids, distances)
         super().__init__(scope, lambda forest: calls.search_ranges(metric, forest, regions, tally))

@@ -8,7 +8,20 @@ import numpy as np
 
 from kdstore.common.pieces import cuts
 from kdstore.kernels import calls
-from kdstore.kernels.arguments import BOX, COUNT, FIRST_CHILD, LEAF_SIZE, TEAM, TWIG, Hits, Metric, Pile, Regions
+from kdstore.kernels.arguments import (
+    BOX,
+    COUNT,
+    DAMAGED,
+    FIRST_CHILD,
+    LEAF_SIZE,
+    TEAM,
+    TWIG,
+    UNUSUAL,
+    Hits,
+    Metric,
+    Pile,
+    Regions,
+)
 from kdstore.system.threads import Call, share_out
 from kdstore.tree.grouping import NO_ORDER, spatial_order
 from kdstore.tree.masks import leaves_of, unpack_masks
@@ -17,7 +30,7 @@ from kdstore.tree.search.scope import Scope
 from kdstore.tree.segment import Segment
 
 PIECE = 1 << 20  # hits in one streamed piece
-NO_INTS, NO_FLOATS, NO_FLAGS = np.empty(0, np.int64), np.empty(0), np.empty(0, np.uint8)
+NO_INTS, NO_FLOATS = np.empty(0, np.int64), np.empty(0)
 Own = Literal["all", "others", "earlier"]  # the slots of its own segment that a stored point may find
 
 
@@ -59,9 +72,7 @@ def regions_of(
     low: np.ndarray, high: np.ndarray, radii: np.ndarray = NO_FLOATS, walls: np.ndarray = NO_FLOATS
 ) -> Regions:
     """Return boxes, or if `low` is `high`, balls with one radius or one each."""
-    return Regions(
-        low, high, radii, int(len(radii) > 1), NO_ORDER, walls, np.zeros(1, np.uint8) if len(walls) else NO_FLAGS
-    )
+    return Regions(low, high, radii, int(len(radii) > 1), NO_ORDER, walls)
 
 
 def leaf_regions(segment: Segment, masks: np.ndarray, slab: slice, radius: float, own: Own) -> Regions:
@@ -82,6 +93,7 @@ class RangeSearch:
         if not self._is_stored and scope.gains_from_order(self.size):
             regions = regions._replace(order=spatial_order(regions.low, workers))
         self._regions = regions
+        self.has_doubts = False  # whether a run has met a hit that was too near a wall to be sure of
 
     def run(self, bind: Callable[[Metric, calls.Forest, Regions], Call], hits: int = 0) -> None:
         """Search into a sink. `bind` is called once for each thread."""
@@ -94,8 +106,9 @@ class RangeSearch:
             def make_call() -> Call:
                 return scope.gated.call(lambda forest: bind(self._metric, forest, self._regions))
 
-            if share_out(make_call, self.size, self._workers, grain):
+            if (outcome := share_out(make_call, self.size, self._workers, grain)) == DAMAGED:
                 raise scope.damaged()
+            self.has_doubts |= outcome == UNUSUAL
 
     def _run(self, hits: Hits) -> None:
         self.run(functools.partial(calls.search_ranges, hits=hits), len(hits.ids))
