@@ -3,15 +3,17 @@
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 
-from kdstore.common.messages import listing
+from kdstore.common.labels import aligned, is_pandas
+from kdstore.common.messages import listing, show
 from kdstore.common.names import unclashed
 from kdstore.common.pieces import PIECE_BYTES, cuts
-from kdstore.errors import IndexStateError, ResultTooLargeError, import_extra
+from kdstore.errors import IndexStateError, InputError, ResultTooLargeError, import_extra
 from kdstore.io.model import ReadRequest, TablePart
+from kdstore.io.tables import is_table
 from kdstore.kernels.arguments import MISSING
 from kdstore.reading import stored_part
 from kdstore.system.limits import require_room, usable_cores
@@ -44,6 +46,21 @@ def _frame(table: "pa.Table") -> "pd.DataFrame":
     return pandas.DataFrame({name: convert(table[name]) for name in table.column_names})
 
 
+def extended(table: "pa.Table", more: "pa.Table", prefix: str) -> "pa.Table":
+    """Add the columns of `more`, each with `prefix`, which is repeated where a name would clash."""
+    for name, column in zip(more.column_names, more.columns, strict=True):
+        table = table.append_column(unclashed(prefix + name, table.column_names, prefix), column)
+    return table
+
+
+def _carried_names(carry: Any) -> list[str] | None:
+    """Return the names in `carry`, or None for all."""
+    names = [carry] if isinstance(carry, str) or not isinstance(carry, Iterable) else list(carry)
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f'carry must be names of the queries\' columns, "*" or a table, not {show(carry)}')
+    return None if names == ["*"] else names
+
+
 def _sparse(values: np.ndarray, rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> "csr_array":
     # Parts of scikit-learn take only 32-bit indices.
     kind = np.int32 if max(*shape, len(values)) <= np.iinfo(np.int32).max else np.int64
@@ -62,11 +79,21 @@ def _room_for(nbytes: float, what: str) -> Iterator[None]:
         raise ResultTooLargeError(f"memory ran out for {what}", _SMALLER) from error
 
 
+class QueryRows(Protocol):
+    """The queries that a result answers."""
+
+    labels: Any  # if they came from pandas
+
+    def read(self, names: Sequence[str] | None) -> "pa.Table":
+        """Return some of their columns, or all."""
+
+
 class Records:
     """Stored rows, by id: `.ids`, `.points`, and `records["column"]`, each in the shape of `.ids`."""
 
     _view: View | None
     _workers: int | None = None
+    _queries: QueryRows | None = None
 
     def __init__(self, view: View, ids: np.ndarray) -> None:
         self._view, self.ids = view, ids
@@ -76,8 +103,14 @@ class Records:
         self._workers = workers
         return self
 
+    def _asked_by(self, queries: QueryRows | None) -> Self:
+        self._queries = queries
+        return self
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_held"} | {"_view": None}
+        return {name: value for name, value in vars(self).items() if name not in ("_held", "_queries")} | {
+            "_view": None
+        }
 
     @property
     def _snapshot(self) -> View:
@@ -150,7 +183,11 @@ class Records:
             return
         sizes = (self._row_bytes(names) + LEADING_BYTES).reshape(self._rows, -1).sum(axis=1)
         for rows in cuts(sizes, PIECE_BYTES):
-            yield self if rows == slice(0, self._rows) else self._between(rows)._read_with(self._workers)
+            yield (
+                self
+                if rows == slice(0, self._rows)
+                else self._between(rows)._read_with(self._workers)._asked_by(self._queries)
+            )
 
     @property
     def _rows(self) -> int:
@@ -172,8 +209,32 @@ class Records:
     def _leading_columns(self) -> dict[str, np.ndarray]:
         return {"id": self.ids.reshape(-1)}
 
-    def to_arrow(self, columns: Sequence[str] | None = None) -> "pa.Table":
-        """Return a row for each id, ending in the coordinates and stored columns, or just `columns` of them."""
+    def _carried(self, carry: Any, queries: np.ndarray) -> "pa.Table":
+        """Return the columns that `carry` names or holds, for each of `queries`."""
+        import pyarrow as pa
+
+        from kdstore.common.arrow import from_numpy, row_bytes
+
+        if is_table(carry):
+            carry = aligned(carry, self._queries and self._queries.labels, "carry", "the queries")
+            table = (
+                pa.Table.from_pandas(carry, preserve_index=False) if is_pandas(carry, "DataFrame") else pa.table(carry)
+            )
+            if len(table) <= queries.max(initial=-1):
+                raise InputError(f"carry has {len(table):,} rows, but needs one for each query")
+        elif self._queries is None:
+            raise InputError("carry names columns, but the queries had none; give it a table with a row for each query")
+        else:
+            table = self._queries.read(_carried_names(carry))
+        table = table[first : int(queries.max(initial=0)) + 1] if (first := int(queries[:1].sum())) else table
+        with _room_for(row_bytes(table)[queries - first].sum(), f"{len(queries):,} carried rows"):
+            return table.take(from_numpy(queries - first))
+
+    def to_arrow(self, columns: Sequence[str] | None = None, *, carry: Any = None) -> "pa.Table":
+        """Return a row for each id, ending in the coordinates and stored columns, or just `columns` of them.
+
+        `carry` adds columns of the queries, with the prefix "query_": some names, "*" for all, or a table of them.
+        """
         import pyarrow as pa
 
         from kdstore.common.arrow import from_numpy
@@ -188,21 +249,27 @@ class Records:
             for name in names:
                 label = unclashed(name, {*arrays, *names}) if name in arrays else name
                 arrays[label] = view.gather(name, rows._held, rows.ids.size)
-        return pa.Table.from_arrays(list(arrays.values()), names=list(arrays))
+        table = pa.Table.from_arrays(list(arrays.values()), names=list(arrays))
+        if carry is None or (isinstance(carry, list | tuple) and not carry):
+            return table
+        if "query" not in leading:
+            raise InputError("carry adds columns of the queries, but these rows aren't the result of a search")
+        return extended(table, self._carried(carry, leading["query"]), "query_")
 
-    def to_pandas(self, columns: Sequence[str] | None = None) -> "pd.DataFrame":
+    def to_pandas(self, columns: Sequence[str] | None = None, *, carry: Any = None) -> "pd.DataFrame":
         """Return `to_arrow` as a DataFrame. Integers and bools with missing values get pandas's nullable types."""
         with self._reading(self._names(columns), copies=2, objects=True):
-            return _frame(self.to_arrow(columns))
+            return _frame(self.to_arrow(columns, carry=carry))
 
-    def to_geopandas(self, columns: Sequence[str] | None = None) -> "geopandas.GeoDataFrame":
+    def to_geopandas(self, columns: Sequence[str] | None = None, *, carry: Any = None) -> "geopandas.GeoDataFrame":
         """Return `to_pandas` with point geometry, in the index's system. A missing neighbour has no geometry."""
         from kdstore.io.formats.geo_metadata import geometry_axes, map_system
 
         library, about = import_extra("geopandas", "geo"), self._snapshot.about
         axes, system = geometry_axes(about), map_system(about.layout.space, about.meaning.crs)
         with _room_for(GEOMETRY_BYTES * self.ids.size, f"{self.ids.size:,} geometries"):
-            frame, located = self.to_pandas(columns), self.to_pandas(axes).iloc[:, -len(axes) :].to_numpy(float)
+            frame = self.to_pandas(columns, carry=carry)
+            located = self.to_pandas(axes).iloc[:, -len(axes) :].to_numpy(float)
             points = library.points_from_xy(*located.T, crs=system.to_pyproj() if system else None)
             points[np.isnan(located[:, 0])] = None
             name = unclashed("geometry", frame.columns, "point_")
@@ -235,6 +302,15 @@ class Neighbors(Records):
     def _between(self, rows: slice) -> Self:
         own_ids = None if self._own_ids is None else self._own_ids[rows]
         return type(self)(self._snapshot, self.distances[rows], self.ids[rows], own_ids, self._first + rows.start)
+
+    def _carried(self, carry: Any, queries: np.ndarray) -> "pa.Table":
+        import pyarrow as pa
+
+        if self._own_ids is None or is_table(carry):
+            return super()._carried(carry, queries)
+        rows = Records(self._snapshot, queries)._read_with(self._workers)
+        names = rows._names(_carried_names(carry))
+        return pa.Table.from_arrays(list(map(rows.arrow_column, names)), names=names)
 
     def _divisible(self) -> Records:
         """Return a result with the same table, whose `pieces` may also part the neighbours of a single query."""

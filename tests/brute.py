@@ -11,8 +11,10 @@ EARTH_RADIUS = 6_371_008.8
 SKY_RADIUS = 180 / np.pi
 
 
-def distances(points, queries, p=2, period=None, scale=None, sphere=None):
-    """Return the (m, n) distance from each query to each point."""
+def distances(points, queries, p=2, period=None, scale=None, sphere=None, allowed=None):
+    """Return the (m, n) distance from each query to each point: infinite where that pair isn't `allowed`."""
+    if allowed is not None:
+        return np.where(allowed, distances(points, queries, p, period, scale, sphere), np.inf)
     points, queries = np.asarray(points, float), np.atleast_2d(np.asarray(queries, float))
     if sphere:
         return sphere * _angles(points, queries)
@@ -54,7 +56,7 @@ def _ids(points, ids):
 def nearest(points, queries, k, *, ids=None, max_distance=np.inf, exclude=None, **metric):
     """Return (distances, ids), each (m, k). Query `i` may not find the id `exclude[i]`."""
     table, ids = distances(points, queries, **metric), _ids(points, ids)
-    table[table > max_distance] = np.inf
+    table[table > np.reshape(max_distance, (-1, 1))] = np.inf
     if exclude is not None:
         table[np.asarray(exclude)[:, None] == ids] = np.inf
     table = np.hstack([table, np.full((len(table), k), np.inf)])
@@ -70,6 +72,16 @@ def within(points, queries, radius, *, ids=None, **metric):
     rows, columns = np.nonzero(table <= np.reshape(radius, (-1, 1)))
     order = np.lexsort((ids[columns], table[rows, columns], rows))
     return np.searchsorted(rows, np.arange(len(table) + 1)), ids[columns][order], table[rows, columns][order]
+
+
+def one_to_one(points, queries, max_distance, **options):
+    """Return each query's id, or MISSING. Pairs are taken by distance, query and id, unless either end is taken."""
+    offsets, ids, found = within(points, queries, max_distance, **options)
+    rows, partners = np.repeat(np.arange(len(queries)), np.diff(offsets)), [MISSING] * len(queries)
+    for _, row, point in sorted(zip(found.tolist(), rows.tolist(), ids.tolist(), strict=True)):
+        if partners[row] == MISSING and point not in partners:
+            partners[row] = point
+    return partners
 
 
 def in_box(points, low, high, *, ids=None, period=None):

@@ -35,7 +35,7 @@ def assert_as_general(monkeypatch, method, *arguments, **options):
 
 def forbid_general(monkeypatch):
     monkeypatch.setattr(calls, "RangeRequest", None)
-    monkeypatch.setattr(calls, "NearestRequest", None)
+    monkeypatch.setattr(calls, "nearest_request", None)
 
 
 def globe(rng):

@@ -43,6 +43,10 @@ def _numbers(text: str) -> list[float]:
     return [float(number) for number in text.split(",")]
 
 
+def _whole_numbers(text: str) -> list[int]:
+    return [int(number) for number in text.split(",")]
+
+
 def _point(text: str) -> Point:
     return {name: _coordinate(value) for name, value in _assignments(text).items()} if "=" in text else _numbers(text)
 
@@ -54,7 +58,8 @@ def _coordinate(text: str) -> float | str:
 NAMES = Parsed("a,b", _names, "column names")
 NUMBERS = Parsed("numbers", _numbers, "numbers between commas")
 SCALE = Parsed("numbers", lambda text: text if text == "standard" else _numbers(text), "numbers, or standard")
-IDS = Parsed("ids", lambda text: [int(number) for number in text.split(",")], "whole numbers between commas")
+IDS = Parsed("ids", _whole_numbers, "whole numbers between commas")
+COUNTS = Parsed("counts", _whole_numbers, "whole numbers between commas")
 POINT = Parsed("point", _point, "numbers between commas, as in 1.5,-2, or named, as in lat=48.85,lon=2.35")
 TYPES = Parsed("name=type,...", _assignments, "names with types, as in zip=text,floor=int")
 
@@ -136,12 +141,19 @@ query_file = together(
     types,
 )
 norm = click.option("--norm", "p", default=2.0, metavar="P", help="The Minkowski exponent, from 1 to inf.")
-radius = click.option("--radius", required=True, metavar="R", help="If the index has a unit, so may this: 25km.")
+radius = click.option(
+    "--radius", required=True, metavar="R", help="It may have a unit, or be a column of the queries: 25km, @r."
+)
 limits = together(
-    click.option("--max-distance", metavar="D", help="Ignore points beyond this. It may have a unit: 1arcsec."),
+    click.option(
+        "--max-distance",
+        metavar="D",
+        help="Ignore points beyond this. It may have a unit, or be a column: 1arcsec, @r.",
+    ),
     click.option("--eps", default=0.0, help="Allow distances up to 1 + eps times the true ones, for speed."),
 )
 where = click.option("--where", metavar="EXPR", help='Only stored points that pass: "population > 100000".')
+axes = click.option("--axes", type=NAMES, help="Measure along only these coordinates, in flat space.")
 count = click.option("--count", is_flag=True, help="Count the points instead of listing them.")
 columns = click.option("--columns", type=NAMES, help="Output only these coordinates and columns; '' for none.")
 output = click.option(

@@ -12,7 +12,6 @@ import numpy as np
 from kdstore import Index, InputError, Matches, Progress, Records, io
 from kdstore.cli.arguments import EVERY
 from kdstore.cli.console import progress_bars
-from kdstore.common.names import unclashed
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -93,13 +92,6 @@ def stored_table(index: Index, records: Records, names: list[str]) -> pa.Table:
     """Return coordinates and columns of some rows, under their own names and with no ids."""
     names = [*index._view.space.axes, *index.columns] if names == EVERY else names
     return table_of({name: records.arrow_column(name) for name in names})
-
-
-def extended(table: pa.Table, more: pa.Table, prefix: str) -> pa.Table:
-    """Add the columns of `more`, each with `prefix`, which is repeated where a name would clash."""
-    for name, column in zip(more.column_names, more.columns, strict=True):
-        table = table.append_column(unclashed(prefix + name, table.column_names, prefix), column)
-    return table
 
 
 def numbers_in(table: pa.Table, name: str) -> np.ndarray:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,10 +15,14 @@ from kdstore.cli.console import note
 from kdstore.common.messages import counted, listing
 from kdstore.common.names import find
 from kdstore.common.pieces import PIECE_BYTES, cuts
+from kdstore.filter.projection import along, measured_axes
 from kdstore.io import Chunk, Source
-from kdstore.io.layout import AXES, column_named
+from kdstore.io.layout import AXES
 from kdstore.io.model import Cells, RowError
+from kdstore.query.asking import name_in_distance, names_in_filter
+from kdstore.query.carrying import columns_of
 from kdstore.reading import read_queries
+from kdstore.results import extended
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -53,41 +57,59 @@ class QueryFile(NamedTuple):
         return self
 
 
-def typed_points(index: Index, points: Sequence[Point], option: str = "--point") -> Source:
-    """Return points from the command line as queries for `index`."""
-    layout, rows = index.layout, [np.empty((0, index.dim))]
+def typed_points(
+    index: Index, points: Sequence[Point], option: str = "--point", axes: list[str] | None = None
+) -> Source:
+    """Return points from the command line as queries for `index`. With `axes`, they have those or all."""
+    view = along(index._view, axes)
+    layout = view.space.layout
+    rows = [np.empty((0, layout.dim))]
     for point in points:
         if layout.space != "flat" and not isinstance(point, dict):
             example = ",".join(f"{axis}=..." for axis in AXES[layout.space])
             raise InputError(f"in the {layout.space} space a point is named, as in {option} {example}")
-        if len(point) != index.dim:
-            raise InputError(f"{option} has {counted(len(point), 'coordinate')}, but the index has {index.dim}")
+        if len(point) not in (index.dim, layout.dim):
+            needed = f"--axes has {layout.dim}" if axes else f"the index has {index.dim}"
+            raise InputError(f"{option} has {counted(len(point), 'coordinate')}, but {needed}")
+        if isinstance(point, list) and len(point) != layout.dim:
+            point = [point[axis] for axis in measured_axes(view)]
         try:
             rows += [chunk.points for chunk in io.read(point, like=layout)]
         except RowError as error:
             raise InputError(f"{option}: {error}") from None
         except InputError:  # whose advice is for files
-            axes = listing(index.info()["coords"])
-            raise InputError(f"{option} has {listing(list(map(str, point)))}, but the index has {axes}") from None
+            names = listing(index.info()["coords"])
+            raise InputError(f"{option} has {listing(list(map(str, point)))}, but the index has {names}") from None
     return Source.of(layout, Chunk(np.concatenate(rows), None, lambda _: option))
 
 
 class Queries:
-    """`extra` names a column of the file to read beside those that are carried."""
+    """`options` are the search's, which may name columns of the file. `extra` names one more to read."""
 
-    def __init__(self, index: Index, points: Sequence[Point], origin: QueryFile, extra: str | None = None) -> None:
-        self._index, self._layout, self._origin, self.done = index, index.layout, origin, 0
+    def __init__(
+        self,
+        index: Index,
+        points: Sequence[Point],
+        origin: QueryFile,
+        options: Mapping[str, Any],
+        extra: str | None = None,
+    ) -> None:
+        self._index, self._view, self._origin, self.done = index, along(index._view, options.get("axes")), origin, 0
+        distance = options.get("radius") or options.get("max_distance")
+        asked = [*names_in_filter(options.get("where")), *name_in_distance(distance)]
+        needs = {"--carry": origin.carry, "--column": extra, "an @": asked}
+        self._keep_option = " or ".join(option for option, names in needs.items() if names)
         self._schema: pa.Schema | None = None
         if origin.file is None:
-            self._source = typed_points(index, points)
+            self._source = typed_points(index, points, axes=options.get("axes"))
         else:
-            keep = None if origin.carry == EVERY else [*(origin.carry or ()), *([extra] if extra else ())]
+            keep = None if origin.carry == EVERY else [*(origin.carry or ()), *([extra] if extra else ()), *asked]
             self._source = self._read(keep, note, screens=True)
 
     def _read(self, keep: Sequence[str] | None, notify: Callable[[str], None] | None, screens: bool) -> Source:
         origin = self._origin
         return read_queries(
-            self._index._view,
+            self._view,
             origin.file,
             origin.coords,
             origin.skip_invalid,
@@ -97,29 +119,23 @@ class Queries:
             text=origin.text,
             chunk_bytes=CHUNK_BYTES,
             notify=notify,
-            keep_option="--carry" if origin.carry else "--column",
+            keep_option=self._keep_option,
         )
 
-    def source(self, chunk: Chunk) -> Source:
-        """Return a chunk in a form that `Index` takes."""
-        return Source.of(self._layout, chunk)
+    def source(self, *chunks: Chunk) -> Source:
+        """Return some chunks in a form that `Index` takes."""
+        rows = sum(len(chunk.points) for chunk in chunks)
+        return Source(self._source.layout, chunks, rows, meaning=lambda: self._source.meaning)
+
+    def all_at_once(self) -> Source:
+        """Return every query, and keep them for `answered`."""
+        chunks = list(self._source)
+        self._source = self._source.mapped(lambda _: iter(chunks))
+        return self.source(*chunks)
 
     def own_columns(self, chunk: Chunk, names: Sequence[str]) -> pa.Table:
         """Return columns or coordinates of the file. Those of a text file are still untyped cells."""
-        from kdstore.common.arrow import from_numpy
-
-        axes = dict(zip(self._source.layout.names or (), chunk.points.T, strict=False))
-        table = output.table_of({"": np.zeros(len(chunk.points), bool)}).select([])
-        stored = [] if chunk.columns is None else chunk.columns.column_names
-        available = [*axes, *stored]
-        for name in (
-            available if names == EVERY else dict.fromkeys(column_named(n, available, "--carry") for n in names)
-        ):
-            if name in axes:
-                table = table.append_column(name, from_numpy(axes[name]))
-            elif chunk.columns is not None:
-                table = table.append_column(chunk.columns.field(name), chunk.columns[name])
-        return table
+        return columns_of(self._source, chunk, None if names == EVERY else names, "--carry")
 
     def _carried(self, chunk: Chunk) -> pa.Table | None:
         if not self._origin.carry:
@@ -162,8 +178,10 @@ class Queries:
 
     def write(self, answer: Callable[[Chunk], Iterable[pa.Table]], target: str | None) -> None:
         progress = None if self._origin.file is None else self.progress
-        units = output.added_units(self._index, query=(self._source.layout, self._source.meaning))
-        output.write(self.answered(answer), target, [self._index], progress, units)
+        output.write(self.answered(answer), target, [self._index], progress, self.units())
+
+    def units(self) -> dict[str, str | None]:
+        return output.added_units(self._index, query=(self._source.layout, self._source.meaning))
 
     def progress(self, _: int = 0) -> Progress:
         return Progress("searching", self.done, self._source.rows)
@@ -177,4 +195,4 @@ def _carrying(tables: Iterable[pa.Table], carried: pa.Table) -> Iterator[pa.Tabl
     for table in tables:
         queries = output.numbers_in(table, "query")
         for rows in cuts(sizes[queries], PIECE_BYTES) if len(table) else [slice(0, 0)]:
-            yield output.extended(table[rows], carried.take(from_numpy(queries[rows])), "query_")
+            yield extended(table[rows], carried.take(from_numpy(queries[rows])), "query_")

@@ -12,11 +12,11 @@ import kdstore
 from kdstore.cli import arguments
 from kdstore.cli.arguments import EVERY, Point
 from kdstore.cli.console import note
+from kdstore.cli.opening import searched
 from kdstore.cli.output import (
     added_units,
     at_least_one,
     chosen_columns,
-    extended,
     numbers_in,
     sorted_across,
     stored_table,
@@ -27,6 +27,7 @@ from kdstore.cli.queries import Queries, QueryFile, typed_points
 from kdstore.common.messages import counted
 from kdstore.io import Chunk
 from kdstore.io.inputs import refuse_overwriting
+from kdstore.results import extended
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -50,21 +51,24 @@ def _counts(counts: np.ndarray) -> list[pa.Table]:
 @click.option("--self", "own", is_flag=True, help="Query with every stored point, itself excluded.")
 @click.option("--sort", is_flag=True, help="Put the answers of --self in id order, which holds them in memory.")
 @arguments.k(1)
+@click.option("--unique", is_flag=True, help="Give no point to two queries; needs --max-distance.")
 @arguments.norm
 @arguments.limits
 @arguments.where
+@arguments.axes
 @arguments.columns
 @_common
 def nearest(
     path: str, points: list[Point], own: bool, sort: bool, columns: Columns, output: str | None, **options: Any
 ) -> None:
     """Find the k nearest points to each query."""
+    arguments.exactly_one({"--point": points, "--from": options["file"], "--self": own})
+    arguments.only_with("--point or --from", not own, {"--unique": (unique := options.pop("unique"))})
+    refuse_overwriting(output, path, options["file"])
+    index, asked, matched = searched(path, options), 0, 0
     origin = QueryFile.take(options)
-    arguments.exactly_one({"--point": points, "--from": origin.file, "--self": own})
-    refuse_overwriting(output, path, origin.file)
     can_miss = options["max_distance"] is not None or options["where"] is not None
     options = {name: value for name, value in options.items() if value is not None}
-    index, asked, matched = kdstore.open(path), 0, 0
     columns = chosen_columns(index, columns, output)
 
     def tables(pieces: Iterable[kdstore.Neighbors]) -> Iterator[pa.Table]:
@@ -84,8 +88,19 @@ def nearest(
             lambda _: kdstore.Progress("searching", asked, len(index)),
             added_units(index),
         )
+    elif unique:
+        queries = Queries(index, points, origin, options)
+        distances, ids = index.nearest(queries.all_at_once(), unique=True, **options)
+
+        def answer(chunk: Chunk) -> Iterator[pa.Table]:
+            rows = slice(queries.done, queries.done + len(chunk.points))
+            return tables(
+                [kdstore.Neighbors(index._view, distances[rows], ids[rows])._read_with(options.get("workers"))]
+            )
+
+        queries.write(answer, output)
     else:
-        queries = Queries(index, points, origin)
+        queries = Queries(index, points, origin, options)
         queries.write(lambda chunk: tables(index.iter_nearest(queries.source(chunk), **options)), output)
     if can_miss:
         note(f"{matched:,} of {counted(asked, 'query', 'queries')} matched")
@@ -100,18 +115,19 @@ def nearest(
 @click.option("--sort", is_flag=True, help="Order each query's points by distance, then id.")
 @arguments.norm
 @arguments.where
+@arguments.axes
 @arguments.columns
 @_common
 def within(
     path: str, points: list[Point], count: bool, sort: bool, columns: Columns, output: str | None, **options: Any
 ) -> None:
     """Find the points within a radius of each query."""
+    arguments.exactly_one({"--point": points, "--from": options["file"]})
+    refuse_overwriting(output, path, options["file"])
+    index = searched(path, options)
     origin = QueryFile.take(options)
-    arguments.exactly_one({"--point": points, "--from": origin.file})
-    refuse_overwriting(output, path, origin.file)
-    index = kdstore.open(path)
     columns = chosen_columns(index, columns, output)
-    queries = Queries(index, points, origin)
+    queries = Queries(index, points, origin, options)
 
     def answer(chunk: Chunk) -> Iterable[pa.Table]:
         if count:
@@ -130,6 +146,7 @@ def within(
 @arguments.count
 @click.option("--sort", is_flag=True, help="Order the points by id, which holds them in memory.")
 @arguments.where
+@arguments.axes
 @arguments.columns
 @_common
 def box(
@@ -137,9 +154,9 @@ def box(
 ) -> None:
     """Find the points in a box, its faces included."""
     refuse_overwriting(output, path)
-    index = kdstore.open(path)
+    index, axes = searched(path), options["axes"]
     columns = chosen_columns(index, columns, output)
-    corners = typed_points(index, [low], "--low"), typed_points(index, [high], "--high")
+    corners = typed_points(index, [low], "--low", axes), typed_points(index, [high], "--high", axes)
     if count:
         write(_counts(index.count_in_box(*corners, **options)), output, [index])
         return
@@ -160,6 +177,7 @@ def _found(rows: int) -> kdstore.Progress:
 @click.option("--sort", is_flag=True, help="Order by left, then right, which holds the pairs in memory.")
 @arguments.norm
 @arguments.where
+@arguments.axes
 @click.option("--other-where", metavar="EXPR", help="Like --where, for the points of OTHER.")
 @click.option("--columns", type=arguments.NAMES, help="Add these coordinates and columns of both points; '*' for all.")
 @click.option("--other-columns", type=arguments.NAMES, help="Add these of the right point instead.")
@@ -176,7 +194,7 @@ def pairs(
     """Find the pairs within a radius, in one index or between two."""
     arguments.only_with("OTHER", other_path, {"--other-where": options["other_where"]})
     refuse_overwriting(output, path, other_path)
-    index, other = kdstore.open(path), None if other_path is None else kdstore.open(other_path)
+    index, other = searched(path), None if other_path is None else searched(other_path)
 
     right = index if other is None else other
     pieces = [index.pairs(other=other, sort=True, **options)] if sort else index.iter_pairs(other=other, **options)

@@ -21,6 +21,7 @@ from kdstore.errors import InputError
 from kdstore.filter.tokens import renamed
 from kdstore.index import Path
 from kdstore.io.model import spans
+from kdstore.query.asking import Reach, name_in_distance, names_in_filter
 from kdstore.query.calls import Distance
 from kdstore.reading import read_queries
 from kdstore.space import space_of
@@ -115,6 +116,8 @@ class ShardedIndex:
     ) -> ShardedNeighbors:
         """Find the `k` nearest points to each query. Unpacks as the lazy arrays `distances, ids`."""
         options = self._options(p, where, workers, k=k, eps=eps)
+        if Reach(self._set.empty_shard()._view, "max_distance", max_distance).varies:
+            raise InputError("on shards, max_distance must be one distance; use within for a limit for each query")
         limit = self._space.distance("max_distance", max_distance)
         blocks, request, single = self._queries(points, coords, skip_invalid, options)
         tasks = [block._replace(data=delayed(answers.nearest)(*block, request, k, limit, eps)) for block in blocks]
@@ -164,6 +167,8 @@ class ShardedIndex:
         """Return what every search of a shard takes, once the core has accepted it and the `others`."""
         if not isinstance(where, str | None):
             raise InputError(f"on shards, where must be an expression, not {type(where).__name__}; store a column")
+        if names := names_in_filter(where):
+            raise InputError(f"on shards, where can't name a column of the queries, as @{names[0]} does; use one Index")
         options = {"p": self._space.exponent(p), "where": where, "workers": workers}
         nothing = self._space.presented(np.empty((0, self.dim)))
         self._set.empty_shard().nearest(nothing, **options, **others)
@@ -191,6 +196,8 @@ class ShardedIndex:
 
     def _radii(self, radius: Any, blocks: list[Block]) -> list[Any]:
         """Return the radius, or the radii, of each block."""
+        if name_in_distance(radius):
+            raise InputError(f"on shards, radius can't be {radius}; pass that column itself")
         if isinstance(radius, dd.Series):
             radius = radius.to_dask_array(lengths=True)
         radius = aligned(radius, None, "radius", "the queries")

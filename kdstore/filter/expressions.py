@@ -52,12 +52,21 @@ class Column(NamedTuple):
 
 
 class Expression:
-    """A parsed expression. `lookup` gives the column for a name in it, or raises."""
+    """A parsed expression. `lookup` gives the column for a name in it, or raises.
 
-    def __init__(self, text: str, lookup: Callable[[str], Column]) -> None:
-        self._text, self._lookup = text, lookup
+    `term` is the part of it to test, if not all. `own` has the column for each name with @.
+    """
+
+    def __init__(
+        self,
+        text: str,
+        lookup: Callable[[str], Column],
+        term: Term | None = None,
+        own: Mapping[str, Column] | None = None,
+    ) -> None:
+        self._text, self._lookup, self._own = text, lookup, own
         self.names: set[str] = set()
-        self._test = self._condition(parse(text))
+        self._test = self._condition(parse(text) if term is None else term)
         del self._lookup  # it holds the view, which caches this: a cycle would keep a closed file mapped
 
     def matches(self, columns: Columns) -> np.ndarray:
@@ -71,7 +80,12 @@ class Expression:
         return refusal(self._text, problem)
 
     def _column(self, name: Name) -> Column:
-        column = self._lookup(name.name)
+        if not name.is_own:
+            column = self._lookup(name.name)
+        elif self._own is not None:
+            column = self._own[name.name]
+        else:
+            raise self._error(f"@{name.name} means a column of the queries, but this call has no queries")
         self.names.add(column.name)
         return column
 

@@ -4,12 +4,13 @@
     all_of     = negation {"and" negation}
     negation   = "not" negation | comparison
     comparison = operand {("==" | "!=" | "<" | "<=" | ">" | ">=") operand | ["not"] "in" list}
-    operand    = name | constant | list | "(" any_of ")"
+    operand    = name | "@" name | constant | list | "(" any_of ")"
     list       = constants with commas between them, in (), [] or {}
 
 The tree says nothing of types, and its names aren't looked up.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from kdstore.common.messages import show
@@ -23,6 +24,7 @@ _CLOSING: dict[object, str] = {"(": ")", "[": "]", "{": "}"}
 
 class Name(NamedTuple):
     name: str
+    is_own: bool = False  # whether it is the query's, written with @
 
 
 class Constant(NamedTuple):
@@ -59,6 +61,24 @@ Term = Name | Constant | Members | Comparison | Not | AllOf | AnyOf
 
 def parse(text: str) -> Term:
     return _Parser(text).whole()
+
+
+def parts_of(term: Term) -> tuple[Term, ...]:
+    if isinstance(term, Comparison):
+        return term.left, term.right
+    return term.terms if isinstance(term, AllOf | AnyOf) else (term.term,) if isinstance(term, Not) else ()
+
+
+def names_in(term: Term) -> Iterator[Name]:
+    if isinstance(term, Name):
+        yield term
+    for part in parts_of(term):
+        yield from names_in(part)
+
+
+def conjuncts(term: Term) -> list[Term]:
+    """Return the conditions that must all hold."""
+    return [own for part in term.terms for own in conjuncts(part)] if isinstance(term, AllOf) else [term]
 
 
 class _Parser:
@@ -126,8 +146,9 @@ class _Parser:
         return AllOf(tuple(links)) if len(links) > 1 else links[0]
 
     def _operand(self, depth: int) -> Term:
-        if self._next.kind == "name":
-            return Name(str(self._advance().value))
+        if self._next.kind in ("name", "own"):
+            token = self._advance()
+            return Name(str(token.value), token.kind == "own")
         if self._is_at("[", "{"):
             return self._list()
         if not self._skip("("):

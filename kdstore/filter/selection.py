@@ -11,6 +11,7 @@ from kdstore.common.labels import aligned
 from kdstore.common.messages import show
 from kdstore.common.names import find
 from kdstore.errors import InputError
+from kdstore.filter.projection import flattened, ignored_axes
 from kdstore.store.groups import Group
 from kdstore.system.threads import in_order
 from kdstore.tree.build.budget import Budget
@@ -25,12 +26,14 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from kdstore.filter.expressions import Column, Expression
+    from kdstore.filter.parser import Term
 
 Where = str | np.ndarray | None
 ID = "\0id"  # the index's own ids, under a name that no column has
 SLAB_BYTES = 16 << 20  # of rows that one thread tests at a time
 OWN_TREE_BYTES = 32 << 20  # the most coordinates to copy into a tree of their own
-OWN_TREE_MEMORY = 8 * OWN_TREE_BYTES  # room for their ids and the build's working copies, so that nothing spills
+PROJECTED_BYTES = 128 << 20  # the same, for a search along some of the axes
+WORKING_COPIES = 8  # times as much is room for their ids and the build, so that nothing spills
 SPARSE_ONE_IN = 4  # where more points than this pass, the stored boxes are nearly as tight as new ones
 # Both costs are rough. A hit is looked up by id and read from anywhere, whereas a scan reads rows in order.
 SCANNED_ROWS_PER_HIT = 256
@@ -47,6 +50,7 @@ class _Selected:
 
     text: str | None = None
     expression: "Expression | None" = None
+    is_part: bool = False  # of the text
     masks: list[np.ndarray] | None = None
     masked_trees: Scope | None = None
     own_tree: Scope | None = None
@@ -63,14 +67,21 @@ class _Selected:
 
 
 class Selection:
-    """`where` is None, an expression, or a bool for each id below `next_id`."""
+    """`where` is None, an expression, or a bool for each id below `next_id`.
 
-    def __init__(self, view: View, where: Any, workers: int) -> None:
+    If it `is_shared_part`, this keeps to just those conditions of the expression that have no `@name`.
+    """
+
+    def __init__(self, view: View, where: Any, workers: int, is_shared_part: bool = False) -> None:
         self._view, self._workers = view, workers
+        part = _shared_part(where) if is_shared_part else None
+        where = None if is_shared_part and part is None else where
         self.is_everything = where is None
         self._selected = _Selected()
-        if isinstance(where, str):
-            self._selected = _selected_by(where, view)
+        if where is None and ignored_axes(view):
+            self._selected = view.cache.setdefault("everything", self._selected)
+        elif isinstance(where, str):
+            self._selected = _selected_by(where, view, part)
         elif where is not None:
             self._allowed = _bool_array(where, view.state.next_id)
 
@@ -126,42 +137,55 @@ class Selection:
 
     def scope(self, queries: int = 0) -> Scope:
         """Return trees that yield just the selected points. With no `queries`, one for each segment."""
-        if self.is_everything:
-            return self._view.scope
-        view, selected, masks = self._view, self._selected, self.masks()
+        view, selected, ignored = self._view, self._selected, ignored_axes(self._view)
         if queries and selected.own_tree is not None:
             return selected.own_tree
-        count = selected.masked_trees.points if selected.masked_trees else sum(map(count_open, masks))
+        if self.is_everything and not (queries and ignored):
+            return view.scope
+        masks, stored = self.masks(), view.scope if self.is_everything else selected.masked_trees
+        count = stored.points if stored else sum(map(count_open, masks))
         selected.served += queries
         # Where few points pass, the stored boxes are loose around them. Enough queries repay a tight tree.
-        most_copied = OWN_TREE_BYTES // (np.float64().itemsize * view.space.dim)
-        if queries and 0 < count < min(view.live // SPARSE_ONE_IN, selected.served * COPIES_PER_QUERY, most_copied):
-            selected.own_tree = self._own_tree(masks)
+        # So they do where axes are ignored, since the stored boxes then overlap.
+        row_bytes = np.float64().itemsize * view.space.dim
+        most = PROJECTED_BYTES // row_bytes if ignored else min(view.live // SPARSE_ONE_IN, OWN_TREE_BYTES // row_bytes)
+        if queries and 0 < count < min(most, selected.served * COPIES_PER_QUERY):
+            selected.own_tree = flattened(view, self._own_tree(masks, ignored))
             return selected.own_tree
-        if selected.masked_trees is None:
-            selected.masked_trees = Scope(view.segments, list(map(Segment.masked_tree, view.segments, masks)), count)
-        return selected.masked_trees
+        if stored is None:
+            trees = list(map(Segment.masked_tree, view.segments, masks))
+            stored = selected.masked_trees = flattened(view, Scope(view.segments, trees, count))
+        return stored
 
-    def _own_tree(self, masks: list[np.ndarray]) -> Scope:
-        segments = self._view.segments
-        with Spool(Budget(OWN_TREE_MEMORY, self._workers, folder=None)) as spool:
+    def _own_tree(self, masks: list[np.ndarray], ignored: list[int]) -> Scope:
+        segments, memory = self._view.segments, WORKING_COPIES * (PROJECTED_BYTES if ignored else OWN_TREE_BYTES)
+        with Spool(Budget(memory, self._workers, folder=None)) as spool:
             for segment, selected in zip(segments, masks, strict=True):
                 for rows in segment.rows(selected, {}, SLAB_BYTES):
+                    rows.points[:, ignored] = 0
                     spool.add(rows)
             draft = draft_segment("selection", spool, self._view.space.dtype, any(s.tiny for s in segments))
             return Scope.live([Segment(Group.in_memory(draft), [])])
 
 
-def _selected_by(text: str, view: View) -> _Selected:
+def _shared_part(text: str) -> "Term | None":
+    from kdstore.filter.parser import AllOf, conjuncts, names_in, parse
+
+    terms = [term for term in conjuncts(parse(text)) if not any(name.is_own for name in names_in(term))]
+    return AllOf(tuple(terms)) if terms else None
+
+
+def _selected_by(text: str, view: View, part: "Term | None") -> _Selected:
     """Parse an expression. The last few are kept with what they selected, since callers repeat theirs."""
     recent: tuple[_Selected, ...] = view.cache.get("where", ())  # newest first; replaced whole, for other threads' sake
-    if recent and recent[0].text == text:
+    is_part = part is not None
+    if recent and recent[0].text == text and recent[0].is_part == is_part:
         return recent[0]
-    selected = next((own for own in recent if own.text == text), None)
+    selected = next((own for own in recent if own.text == text and own.is_part == is_part), None)
     if selected is None:
         from kdstore.filter.expressions import Expression
 
-        selected = _Selected(text, Expression(text, _lookup_in(view)))
+        selected = _Selected(text, Expression(text, lookup_in(view), part), is_part)
     others = [own for own in recent if own is not selected]
     totals = itertools.accumulate(own.nbytes for own in others[:KEPT_FILTERS])
     kept = sum(total <= KEPT_BYTES for total in totals)
@@ -190,7 +214,7 @@ def _bool_array(where: Any, count: int) -> np.ndarray:
     return allowed
 
 
-def _lookup_in(view: View) -> Callable[[str], "Column"]:
+def lookup_in(view: View) -> Callable[[str], "Column"]:
     import pyarrow as pa
 
     from kdstore.filter.expressions import Column

@@ -23,6 +23,7 @@ _TOKEN = re.compile(
       | (?P<symbol>[=!<>]=|[-+<>()\[\]{},&|~])
       | (?P<string>r?(?:'(?:[^']++|'')*+'|"(?:[^"]++|"")*+"))
       | (?P<backticked>`(?:[^`]++|``)*+`)
+      | (?P<own>@(?:`(?:[^`]++|``)*+`|(?:\w|[^\s\x00-\x7f])++))
       | (?P<word>(?:\w|[^\s\x00-\x7f])++)
       | (?P<end>\Z)
       | (?P<stray>.)
@@ -40,9 +41,9 @@ _NAMED_NUMBERS: dict[str, Number] = {"True": True, "False": False, "inf": math.i
 
 
 class Token(NamedTuple):
-    """`value` is what `text[start:stop]` means. Keywords count as symbols."""
+    """`value` is what `text[start:stop]` means. Keywords count as symbols, and "own" is a name after @."""
 
-    kind: Literal["name", "constant", "symbol", "end"]
+    kind: Literal["name", "own", "constant", "symbol", "end"]
     value: str | Number
     start: int
     stop: int
@@ -67,6 +68,11 @@ def tokenize(text: str) -> Iterator[Token]:
             return
 
 
+def own_names(text: str) -> list[str]:
+    """Return the columns of the queries that an expression names with @."""
+    return list(dict.fromkeys(str(token.value) for token in tokenize(text) if token.kind == "own"))
+
+
 def renamed(text: str, mapping: Mapping[str, str]) -> str:
     """Return an expression with the names in `mapping` replaced, and everything else as it was typed."""
     pieces, done = [], 0
@@ -89,6 +95,8 @@ def _token(group: str, typed: str, start: int, stop: int) -> Token:
         return Token("constant", _NAMED_NUMBERS[typed], start, stop)
     if group == "backticked":
         return Token("name", _unquoted(typed), start, stop)
+    if group == "own":
+        return Token("own", _unquoted(typed[1:]) if typed[1] == "`" else _bare_name(typed[1:]), start, stop)
     if group == "word":
         return Token("name", _bare_name(typed), start, stop)
     if group == "end":
@@ -147,6 +155,8 @@ def _stray(character: str) -> InputError:
         return InputError(f"a {character} is never closed; to have one inside quotes, double it, as in 'it''s'")
     if character in _CURLY_QUOTES:
         return InputError(f"{character} is a curly quote; put text in straight ones, ' or \"")
+    if character == "@":
+        return InputError("@ must be followed by a column of the queries, as in @country or @`start time`")
     if character == "=":
         return InputError("= is not a comparison; use ==, <= or >=")
     return InputError(

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from kdstore.common import options
+from kdstore.filter.projection import unprojected
 from kdstore.filter.selection import Selection
 from kdstore.io import Source
 from kdstore.kernels.arguments import MISSING
+from kdstore.query.asking import open_queries
 from kdstore.results import Neighbors
 from kdstore.system.limits import require_room
 from kdstore.tree.search import nearest
@@ -36,10 +38,13 @@ class NearestRequest:
         space = self._view.space
         return NearestProbe(scope, space.metric(self._p, scope.tiny), self._wanted, space.point_placer)
 
+    def open(self, points: Any, coords: Any, skip_invalid: Any) -> Source:
+        return open_queries(self._view, points, coords, skip_invalid)
+
     def _result(
         self, distances: np.ndarray, ids: np.ndarray, own_ids: np.ndarray | None = None, first: int = 0
     ) -> Neighbors:
-        return Neighbors(self._view, distances, ids, own_ids, first)._read_with(self._workers)
+        return Neighbors(unprojected(self._view), distances, ids, own_ids, first)._read_with(self._workers)
 
     def answer(self, source: Source) -> Neighbors:
         queries, tiny, skipped = self._view.space.place_queries(source, self._workers)

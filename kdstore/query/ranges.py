@@ -2,19 +2,20 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from kdstore.common import options
 from kdstore.common.labels import aligned, is_pandas
-from kdstore.errors import InputError
+from kdstore.filter.projection import unprojected
 from kdstore.filter.selection import SLAB_BYTES, Selection
 from kdstore.io import Chunk, Source
 from kdstore.io.inputs import is_many
 from kdstore.io.model import row_namer
-from kdstore.kernels.arguments import Metric, Regions
-from kdstore.reading import read_queries
+from kdstore.io.stream import shifted
+from kdstore.kernels.arguments import BOX, Metric, Regions
+from kdstore.query.asking import NO_REACH, Reach, conditions_of, join_filter, names_in_filter, open_queries
 from kdstore.results import Matches
 from kdstore.space.base import OPEN, BoxTest
 from kdstore.space.screening import screened
@@ -23,8 +24,11 @@ from kdstore.tree.masks import leaves_of, unpack_masks
 from kdstore.tree.search.ranges import Found, RangeSearch, regions_of
 from kdstore.view import View
 
+if TYPE_CHECKING:
+    from kdstore.filter.conditions import Conditions
+    from kdstore.query.windows import WindowSearch
+
 WAVE = 1 << 18  # queries streamed at a time
-NO_REACH = -1.0  # the radius of a query that is skipped
 SORTING_BYTES = 32  # that a thread needs for each hit of the query that it sorts
 REFINED_HIT_BYTES = 96  # with its place, its coordinates or columns, and the copy that passes
 SCANNED_ROWS_PER_HIT = 6  # roughly: rows that a scan tests against a box in the time that one hit is looked up
@@ -37,65 +41,65 @@ class Areas(NamedTuple):
     metric: Metric
     regions: Regions
     exact: BoxTest | None = None
+    conditions: "Conditions | None" = None
+    first: int = 0  # the number that `exact` has for the first box
 
 
 class RangeRequest:
     def __init__(self, view: View, where: Any, workers: Any, sort: Any = False) -> None:
         self._view, self._workers, self._sort = view, options.worker_count(workers), options.flag("sort", sort)
-        self._selection = Selection(view, where, self._workers)
+        self._join, self._names = join_filter(view, where), names_in_filter(where)
+        self._selection = Selection(view, where, self._workers, is_shared_part=self._join is not None)
 
     def centres(self, points: Any, coords: Any, radius: Any, skip_invalid: Any) -> Source:
         """Open the queries that `radius` is for."""
-        if isinstance(points, Iterator) and is_pandas(radius, "Series"):
-            raise InputError(
-                "radius has pandas labels, but those of an iterator's queries can't be seen beforehand; pass the "
-                "queries as a list, or radius.to_numpy() if its rows are in their order"
-            )
-        return read_queries(self._view, points, coords, skip_invalid)
+        reach = Reach(self._view, "radius", radius)
+        reach.refuse_unseen_labels(points)
+        return open_queries(self._view, points, coords, skip_invalid, [*self._names, *reach.names])
 
     def balls(self, source: Source, radius: Any, p: Any, whole: bool) -> Iterator[Areas]:
-        """Check the arguments now, and return the balls: all together if `whole`, or else as they are read."""
-        space = self._view.space
-        radii, exponent = space.radii(aligned(radius, source.labels, "radius", "the queries")), space.exponent(p)
-
-        def check_count(queries: int | None) -> None:
-            if radii.ndim and queries not in (None, len(radii)):
-                raise InputError(
-                    f"there are {len(radii):,} radii; give one, or one for each of the {queries:,} queries"
-                )
+        """Check the arguments now, and return the balls: as they are read, or if `whole`, together where they can be."""
+        space, reach = self._view.space, Reach(self._view, "radius", radius)
+        reach.start(source.labels, source.rows)
+        exponent, whole = space.exponent(p), whole and self._join is None
 
         def areas() -> Iterator[Areas]:
-            done = 0
-            for chunks in [source] if whole else ([chunk] for chunk in source):
+            for chunks in [list(source)] if whole else ([chunk] for chunk in source):
                 points, tiny, skipped = space.place_queries(chunks, self._workers)
                 metric = space.metric(exponent, tiny or self._view.scope.tiny)
-                own = radii[done : done + len(points)] if radii.ndim else radii[None]
-                done += len(points)
-                if radii.ndim and (whole or done > len(radii)):
-                    check_count(done)
+                own = reach.next(source, chunks, whole)
                 if len(skipped):
                     own = np.resize(own, len(points))
                     own[skipped] = NO_REACH
                 for start in range(0, max(len(points), 1), max(len(points), 1) if whole else WAVE):
                     wave = slice(start, None if whole else start + WAVE)
-                    yield Areas(metric, regions_of(points[wave], points[wave], own[wave] if len(own) > 1 else own))
-            check_count(done)
+                    regions = regions_of(points[wave], points[wave], own[wave] if len(own) > 1 else own)
+                    yield Areas(metric, regions, None, self._conditions(source, chunks[0], wave))
+            reach.finish()
 
-        check_count(source.rows)
         return areas()
 
-    def corners(self, points: Any, coords: Any, skip_invalid: Any) -> Source:
+    def _conditions(self, source: Source, chunk: Chunk, rows: slice) -> "Conditions | None":
+        if self._join is None:
+            return None
+        columns = None if chunk.columns is None else chunk.columns[rows]
+        return conditions_of(
+            self._join, source, Chunk(chunk.points[rows], columns, shifted(chunk.name_row, rows.start))
+        )
+
+    def corners(self, points: Any, coords: Any, skip_invalid: Any, is_low: bool = True) -> Source:
         """Open one side's corners. They will all be held, so an iterator of frames is listed, to show its labels."""
         if isinstance(points, Iterator) and is_many(points):
             first = list(itertools.islice(points, 1))
             points = itertools.chain(first, points)
             if first and is_pandas(first[0], "DataFrame"):
                 points = [part.copy() if hasattr(part, "copy") else part for part in points]  # it may use one again
-        return read_queries(self._view, points, coords, skip_invalid, screens=False, are_corners=True)
+        names = self._names if is_low else ()  # a box's own columns come with its low corner
+        return open_queries(self._view, points, coords, skip_invalid, names, screens=False, are_corners=True)
 
-    def boxes(self, low: Source, high: Any, coords: Any, skip_invalid: bool) -> Areas:
-        high = self.corners(high, coords, skip_invalid)
-        first, second = (np.concatenate([chunk.points for chunk in side]) for side in (low, high))
+    def boxes(self, low: Source, high: Any, coords: Any, skip_invalid: bool) -> list[Areas]:
+        high, chunks = self.corners(high, coords, skip_invalid, is_low=False), list(low)
+        first, second = (np.concatenate([chunk.points for chunk in side]) for side in (chunks, high))
         if high.labels is not None:
             import pandas as pd
 
@@ -109,7 +113,14 @@ class RangeRequest:
         )
         if skipped is not None:
             lows[skipped] = highs[skipped] = OPEN  # where no point can be
-        return Areas(self._view.space.metric(None), regions_of(lows, highs), exact)
+        metric = self._view.space.metric(None)
+        if self._join is None:
+            return [Areas(metric, regions_of(lows, highs), exact)]
+        starts = itertools.pairwise([0, *itertools.accumulate(len(chunk.points) for chunk in chunks)])
+        return [
+            Areas(metric, regions_of(lows[a:b], highs[a:b]), exact, conditions_of(self._join, low, chunk), a)
+            for chunk, (a, b) in zip(chunks, starts, strict=True)
+        ]
 
     def _impossible(self, low: np.ndarray, high: np.ndarray) -> np.ndarray | None:
         """Return which boxes have a corner that is no place, and report them. Infinity only leaves a side open."""
@@ -120,7 +131,7 @@ class RangeRequest:
         [chunk] = screened([Chunk(low, None, row_namer())], is_valid)
         return chunk.invalid
 
-    def _plan(self, areas: Areas) -> tuple[RangeSearch, list[Refinement]]:
+    def _plan(self, areas: Areas) -> tuple["RangeSearch | WindowSearch", list[Refinement]]:
         """Return a search, and the tests that its hits have yet to pass."""
         view, selection, queries = self._view, self._selection, len(areas.regions.low)
         refinements: list[Refinement] = []
@@ -129,18 +140,51 @@ class RangeRequest:
             def is_in_box(first: int, found: Found) -> np.ndarray:
                 points = view.points(view.locate(found.ids, self._workers), len(found.ids))
                 boxes = np.repeat(np.arange(first, first + len(found.offsets) - 1), np.diff(found.offsets))
-                return exact.contain(boxes, points)
+                return exact.contain(boxes + areas.first, points)
 
             refinements.append(is_in_box)
+        if areas.conditions is not None:
+            return self._plan_join(areas, areas.conditions, refinements)
         if selection.is_cheaper_afterwards(queries):
             plain = RangeSearch(view.scope, areas.metric, areas.regions, self._workers)
             if selection.is_cheaper_afterwards(int(plain.count().sum())):
                 return plain, [*refinements, lambda _, found: selection.test_ids(found.ids)]
         return RangeSearch(selection.scope(queries), areas.metric, areas.regions, self._workers), refinements
 
-    def _finish(self, first: int, found: Found, refinements: list[Refinement]) -> Found:
+    def _plan_join(
+        self, areas: Areas, conditions: "Conditions", refinements: list[Refinement]
+    ) -> tuple["RangeSearch | WindowSearch", list[Refinement]]:
+        from kdstore.filter import ranks
+        from kdstore.query.windows import WindowSearch
+
+        metric, regions, workers, test = areas.metric, areas.regions, self._workers, conditions.whole
+        plain = RangeSearch(self._selection.scope(len(regions.low)), metric, regions, workers)
+        search: RangeSearch | WindowSearch = plain
+        if (
+            metric.norm != BOX
+            and conditions.join.thresholds
+            and ranks.is_worth_ranking(conditions, int(plain.count().sum()))
+        ):
+            radii = np.where(conditions.possible(), np.broadcast_to(regions.radii, len(regions.low)), NO_REACH)
+            windows = ranks.windows_of(conditions, workers)
+            search = WindowSearch(self._selection.scope(), metric, regions.low, radii, windows, workers)
+            if conditions.beyond_thresholds is None:
+                return search, refinements
+            test = conditions.beyond_thresholds
+
+        def suits_query(first: int, found: Found) -> np.ndarray:
+            rows = np.repeat(np.arange(first, first + len(found.offsets) - 1), np.diff(found.offsets))
+            return conditions.test(test, rows, found.ids, workers)
+
+        return search, [*refinements, suits_query]
+
+    def _refined(self, first: int, found: Found, refinements: list[Refinement]) -> Found:
         for refinement in refinements:
             found = found.where(refinement(first, found))
+        return found
+
+    def _finish(self, first: int, found: Found, refinements: list[Refinement]) -> Found:
+        found = self._refined(first, found, refinements)
         if self._sort:
             found.sort(self._workers)
         return found
@@ -152,7 +196,7 @@ class RangeRequest:
         search, refinements = self._plan(areas)
         if not refinements:
             return search.count()
-        if areas.exact:
+        if areas.exact and areas.conditions is None:
             enclosed = search.count()
             if enclosed.sum() * SCANNED_ROWS_PER_HIT > np.count_nonzero(enclosed) * self._view.live:
                 return self._count_by_scan(areas.exact, enclosed > 0)
@@ -171,14 +215,37 @@ class RangeRequest:
                     counts[box] += np.count_nonzero(exact.contain(box, points) & is_selected)
         return counts
 
-    def collect(self, areas: Areas, streaming_form: str) -> Matches:
+    def collect(self, all_areas: Iterable[Areas], streaming_form: str) -> Matches:
+        if self._join is not None:
+            return self._result(self._gathered(all_areas, streaming_form))
+        [areas] = all_areas
         search, refinements = self._plan(areas)
         counts = search.count()
         hits = int(counts.sum())
         sorting = SORTING_BYTES * int(counts.max(initial=0)) * min(self._workers, len(counts)) if self._sort else 0
         each = REFINED_HIT_BYTES if refinements else 8 * (1 + bool(len(areas.regions.radii)))  # an id, and a distance
         require_room(each * hits + sorting, f"{hits:,} hits", streaming_form)
-        return Matches(self._view, *self._finish(0, search.collect(counts), refinements))._read_with(self._workers)
+        return self._result(self._finish(0, search.collect(counts), refinements))
+
+    def _gathered(self, all_areas: Iterable[Areas], streaming_form: str) -> Found:
+        """Collect piece by piece, so that the hits that fail the queries' conditions are never all held."""
+        counts, ids, distances, hits = [], [np.empty(0, np.int64)], [np.empty(0)], 0
+        for areas in all_areas:
+            search, refinements = self._plan(areas)
+            counts.append(np.zeros(len(areas.regions.low), np.int64))
+            for queries, found in search.pieces():
+                found = self._refined(queries.start, found, refinements)
+                counts[-1][queries] += np.diff(found.offsets)
+                ids.append(found.ids)
+                if found.distances is not None:
+                    distances.append(found.distances)
+                hits += len(found.ids)
+                require_room(SORTING_BYTES * hits, f"{hits:,} or more hits", streaming_form)
+        offsets, is_box = np.append(0, np.cumsum(np.concatenate(counts))), areas.metric.norm == BOX
+        return self._finish(0, Found(offsets, np.concatenate(ids), None if is_box else np.concatenate(distances)), [])
+
+    def _result(self, found: Found, first: int = 0) -> Matches:
+        return Matches(unprojected(self._view), *found, first)._read_with(self._workers)
 
     def stream(self, all_areas: Iterable[Areas]) -> Iterator[Matches]:
         done = 0
@@ -186,5 +253,5 @@ class RangeRequest:
             search, refinements = self._plan(areas)
             for queries, found in search.pieces():
                 kept = self._finish(queries.start, found, refinements)
-                yield Matches(self._view, *kept, done + queries.start)._read_with(self._workers)
+                yield self._result(kept, done + queries.start)
             done += len(areas.regions.low)

@@ -1,0 +1,195 @@
+"""Thresholds as windows of ranks: each segment's rows are put in the order of a column, once for each commit."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kdstore.common.arrow import from_numpy, null_mask, raw_values
+from kdstore.errors import ResultTooLargeError
+from kdstore.filter.conditions import Conditions, Threshold
+from kdstore.filter.expressions import Column
+from kdstore.filter.parser import Comparison
+from kdstore.filter.projection import unprojected
+from kdstore.filter.selection import ID, SCANNED_ROWS_PER_HIT, SETUP_HITS
+from kdstore.io.arrays import EXACT_LIMIT
+from kdstore.kernels import join_calls
+from kdstore.kernels.arguments import FANOUT
+from kdstore.kernels.join_calls import NO_RANK, Rankings, Ranks
+from kdstore.system.limits import require_room
+from kdstore.tree.grouping import group_by_key
+from kdstore.tree.masks import unpack_masks
+from kdstore.tree.segment import Segment
+from kdstore.tree.trust import SEARCHED_ARRAYS
+from kdstore.view import View
+
+KEPT_COLUMNS = 4  # whose order a commit keeps
+SORTING_BYTES = 64  # for each row, beside its text
+
+
+class Ranking(NamedTuple):
+    """One segment's live rows in the order of a column."""
+
+    ranks: Ranks
+    levels: pa.Array  # the distinct values, ascending
+    starts: np.ndarray  # the first rank of each, and then the number of ranks
+
+
+class RankWindows(NamedTuple):
+    """What the thresholds of some queries let through."""
+
+    rankings: Rankings
+    ends: np.ndarray  # as in `Windows`
+
+
+def is_worth_ranking(conditions: Conditions, hits: int) -> bool:
+    """Return whether sorting the thresholds' columns beats testing this many hits. Earlier calls count too."""
+    join = conditions.join
+    view, names = unprojected(join.view), {join.lookup(own.stored.name).name for own in join.thresholds}
+    if not names or not view.live:
+        return False
+    if not (unsorted := names - view.cache.get("rankings", {}).keys()):
+        return True
+    tested = view.cache["unranked hits"] = view.cache.get("unranked hits", 0) + hits + SETUP_HITS
+    if tested * SCANNED_ROWS_PER_HIT < view.live * 8:  # a sort costs several scans
+        return False
+    try:
+        require_room(view.live * sum(SORTING_BYTES + min(view.longest(name), 64) for name in unsorted), "ranks", "")
+    except ResultTooLargeError:
+        return False
+    return True
+
+
+def windows_of(conditions: Conditions, workers: int) -> RankWindows:
+    join = conditions.join
+    view, groups = unprojected(join.view), dict[object, list[Threshold]]()
+    for number, threshold in enumerate(join.thresholds):  # a window that wraps can't be joined with another
+        key = number if threshold.operator == "!=" else join.lookup(threshold.stored.name)
+        groups.setdefault(key, []).append(threshold)
+    count = len(next(iter(conditions.values.values())))
+    ends, ranks = np.empty((count, len(view.segments), len(groups), 2), np.int64), []
+    for place, thresholds in enumerate(groups.values()):
+        rankings = _rankings(view, join.lookup(thresholds[0].stored.name), workers)
+        ranks.append([ranking.ranks for ranking in rankings])
+        sides = [_Values(conditions, threshold) for threshold in thresholds]
+        for number, ranking in enumerate(rankings):
+            starts, stops = zip(*(side.window(ranking) for side in sides), strict=True)
+            start, stop = functools.reduce(np.maximum, starts), functools.reduce(np.minimum, stops)
+            ends[:, number, place, 0] = start
+            ends[:, number, place, 1] = stop if thresholds[0].operator == "!=" else np.maximum(start, stop)
+    return RankWindows(Rankings(own for of_tree in zip(*ranks, strict=True) for own in of_tree), ends)
+
+
+class _Values:
+    """The queries' side of a threshold. Its distinct values are looked up once each, and in order if they can be."""
+
+    def __init__(self, conditions: Conditions, threshold: Threshold) -> None:
+        self._conditions, self._threshold = conditions, threshold
+        values = conditions.values[threshold.own.name]
+        values = Column("", values.type).read({"": values})
+        self._distinct, self._codes = _encoded(values)
+
+    def window(self, ranking: Ranking) -> tuple[np.ndarray, np.ndarray]:
+        operator, ranked = self._threshold.operator, ranking.ranks.ranked
+
+        def rank(operator: str) -> np.ndarray:
+            return ranking.starts[self._levels_passing(ranking.levels, operator)]
+
+        if operator in ("==", "!="):
+            start, stop = rank("<"), rank("<=")
+            if operator == "!=":
+                start, stop = np.where(start < stop, stop, 0), np.where(start < stop, start, ranked)
+        elif operator in ("<", "<="):
+            start, stop = np.zeros(len(self._distinct), np.int64), rank(operator)
+        else:
+            start, stop = rank("<=" if operator == ">" else "<"), np.full(len(self._distinct), ranked)
+        return np.append(start, 0)[self._codes], np.append(stop, 0)[self._codes]  # a missing value matches nothing
+
+    def _levels_passing(self, levels: pa.Array, operator: str) -> np.ndarray:
+        """Return, for each distinct value, how many levels are "<" or "<=" it."""
+        if alike := _in_one_type(levels, self._distinct):
+            return alike[0].searchsorted(alike[1], "left" if operator == "<" else "right")
+        # Text, and numbers with no exact common type, are bisected with the filter's own comparison.
+        stored, _, own = self._threshold
+        test = self._conditions.expression([Comparison(stored, operator, own)])
+        [stored_name] = self._conditions.stored_names(test)
+        [own_name] = test.names - {stored_name}
+        passing = np.zeros(len(self._distinct), np.int64)
+        for bit in reversed(range(len(levels).bit_length())):
+            more = np.minimum(passing + (1 << bit), len(levels))
+            passes = test.matches({stored_name: levels.take(from_numpy(more - 1)), own_name: self._distinct})
+            passing = np.where(passes, more, passing)
+        return passing
+
+
+def _in_one_type(levels: pa.Array, values: pa.Array) -> tuple[np.ndarray, np.ndarray] | None:
+    """Return two ascending arrays as numpy arrays that compare exactly, if that can be done."""
+    if levels.type == pa.large_string():
+        return None
+    if pa.types.is_timestamp(levels.type):
+        try:
+            return raw_values(levels).view(np.int64), raw_values(values.cast(levels.type)).view(np.int64)
+        except pa.ArrowInvalid:
+            return None
+    first, second = raw_values(levels), raw_values(values)
+    ends = [int(end) for own in (first, second) if own.dtype.kind in "iu" and len(own) for end in own[[0, -1]]]
+    is_rounded = np.result_type(first, second).kind == "f" and max(map(abs, ends), default=0) > EXACT_LIMIT
+    return None if is_rounded else (first, second)
+
+
+def _encoded(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """Return the distinct values, ascending, and the place of each value among them: past the end if it is missing."""
+    if values.type == pa.large_string():
+        encoded = values.dictionary_encode()
+        order = raw_values(pc.array_sort_indices(encoded.dictionary)).astype(np.int64)
+        places = np.full(len(order) + 1, len(order))
+        places[order] = np.arange(len(order))
+        codes = np.where(null_mask(values), -1, raw_values(encoded.indices))
+        return encoded.dictionary.take(from_numpy(order)), places[codes]
+    rows, levels, starts = _sorted_numbers(values, np.flatnonzero(~null_mask(values)))
+    codes = np.full(len(values), len(levels))
+    codes[rows] = np.repeat(np.arange(len(levels)), np.diff(starts))
+    return levels, codes
+
+
+def _sorted_numbers(values: pa.Array, rows: np.ndarray) -> tuple[np.ndarray, pa.Array, np.ndarray]:
+    """Return `rows` in the order of their values, the distinct ones of those, and where each starts."""
+    numbers = raw_values(values)
+    numbers = (numbers.view(np.int64) if numbers.dtype.kind == "M" else numbers)[rows]
+    order = numbers.argsort()
+    numbers = numbers[order]
+    starts = np.flatnonzero(np.append(True, numbers[1:] != numbers[:-1])[: len(numbers)])
+    return rows[order], from_numpy(numbers[starts]).view(values.type), np.append(starts, len(rows))
+
+
+def _rankings(view: View, column: Column, workers: int) -> list[Ranking]:
+    kept = dict(view.cache.get("rankings", {}))  # replaced whole, for other threads' sake
+    found = kept.pop(column.name, None) or [_ranking(view, segment, column, workers) for segment in view.segments]
+    view.cache["rankings"] = dict([*kept.items(), (column.name, found)][-KEPT_COLUMNS:])
+    return found
+
+
+def _ranking(view: View, segment: Segment, column: Column, workers: int) -> Ranking:
+    every = slice(0, segment.slots)
+    for group in segment.groups:
+        group.expect(bulk=True)
+    for name in SEARCHED_ARRAYS:  # a search in windows notes no pages
+        segment.group.gate.read(name)
+    stored = from_numpy(segment.ids_at(every)) if column.name == ID else view.values(segment, column.name, every)
+    values = column.read({column.name: stored})
+    slots = np.flatnonzero(unpack_masks(segment.live_masks) & ~null_mask(values))
+    if column.kind == "text":
+        levels, codes = _encoded(values)
+        order, starts = group_by_key(codes[slots].astype(np.uint32), max(len(levels), 1), workers)
+        slots = slots[order]
+    else:
+        slots, levels, starts = _sorted_numbers(values, slots)
+    of_slot = np.full(segment.slots, NO_RANK, np.uint32)
+    of_slot[slots] = np.arange(len(slots), dtype=np.uint32)
+    least, most = np.empty((2, segment.root + 1, FANOUT), np.uint32)
+    ranks = Ranks(of_slot, slots.astype(np.uint32), least, most, len(slots))
+    if join_calls.bound_ranks(segment.live_tree, ranks)(0, segment.root + 1):
+        raise segment.group.damaged("a node number is out of range")
+    return Ranking(ranks, levels, starts)

@@ -1,0 +1,68 @@
+"""The typed functions for the kernels of joins, as in `calls`, and the tuples that only those kernels take."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kdstore.kernels.arguments import Array, Metric, Pile, Tree, Wanted
+from kdstore.kernels.calls import Call, Forest
+from kdstore.kernels.toolchain.native import bind
+from kdstore.kernels.toolchain.words import Structs
+
+NO_RANK = 2**32 - 1  # of a slot that is empty, deleted or has no value
+SHORT_RUN = 256  # ranks that are scanned without trying the tree first
+
+
+class Ranks(NamedTuple):
+    """One segment's slots in the order of a column."""
+
+    of_slot: Array  # uint32, like the next three
+    slots: Array  # the slot of each rank
+    least: Array  # (nodes, FANOUT): the lowest rank under each child
+    most: Array  # and the highest
+    ranked: int  # slots that have a rank
+
+
+class Rankings(Structs[Ranks]):
+    """For each tree, the ranks of each column."""
+
+
+class Windows(NamedTuple):
+    """Queries that each want only some ranks of some columns."""
+
+    queries: Array  # (m, dim)
+    order: Array  # the queries in the order to search them; empty for 0, 1, 2, ...
+    limits: Array  # a distance for each; negative to find nothing
+    ends: Array  # (m, trees, columns, 2): a start and a stop. If the start is higher, the window wraps around
+    columns: int
+
+
+class Catch(NamedTuple):
+    """Where a search in windows puts what it finds."""
+
+    distances: Array  # (m, k), or flat for all hits in reach, or empty to count them
+    ids: Array
+    offsets: Array  # for hits: where each query's start, or their count to be written
+
+
+class Courtship(NamedTuple):
+    """A one-to-one matching in progress."""
+
+    holders: Array  # for each id, one more than the query that holds it, or 0
+    distances: Array  # for each query, to the point that it holds
+    ids: Array
+    tried: Array  # for each query, how many of its neighbours it has proposed to
+
+
+def bound_ranks(tree: Tree, ranks: Ranks) -> Call:
+    return bind("windows.bound_ranks", tree, tree.points.shape[1], ranks)
+
+
+def search_windows(
+    metric: Metric, wanted: Wanted, forest: Forest, rankings: Rankings, windows: Windows, pile: Pile, catch: Catch
+) -> Call:
+    return bind("windows.search_windows", metric, wanted, forest, len(forest.items), rankings, windows, pile, catch)
+
+
+def propose(queries: np.ndarray, state: Courtship, *, distances: np.ndarray, ids: np.ndarray, free: np.ndarray) -> Call:
+    return bind("matching.propose", queries, ids.shape[1], distances, ids, len(state.holders), state, free)

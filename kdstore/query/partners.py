@@ -1,0 +1,160 @@
+"""Finds the nearest points that suit each query's own conditions and limit.
+
+Thresholds are met during the search, once their columns are worth sorting. Other conditions are tested afterwards, on
+ever more neighbours. When that would cost more than scans, the queries with equal values share one scan of every row.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kdstore.filter.projection import flattened
+from kdstore.filter.selection import ID, SLAB_BYTES, Selection
+from kdstore.kernels.arguments import MISSING, Metric
+from kdstore.query.asking import NO_REACH
+from kdstore.query.nearest import PIECE
+from kdstore.tree.masks import count_open, leaves_of
+from kdstore.tree.search import nearest
+from kdstore.tree.search.scope import Scope
+from kdstore.tree.segment import Segment
+from kdstore.view import View
+
+if TYPE_CHECKING:
+    from kdstore.filter.conditions import Conditions
+    from kdstore.filter.expressions import Expression
+    from kdstore.filter.ranks import RankWindows
+
+WIDENING = 4  # each try fetches this many times more neighbours
+SCANNED_ROWS_PER_NEIGHBOUR = 16  # roughly: rows that a scan tests in the time that one neighbour is found and tested
+SCAN_SETUP_ROWS = 30_000  # and in the time that starting a scan and its search takes
+MASK_BYTES = 64 << 20  # of the scans that share one reading of the columns
+Nearest = tuple[np.ndarray, np.ndarray]  # distances and ids
+
+
+class Partners:
+    """Some placed queries, each with its limit, which is NO_REACH if it is to find nothing."""
+
+    def __init__(
+        self,
+        view: View,
+        selection: Selection,
+        metric: Metric,
+        queries: np.ndarray,
+        limits: np.ndarray,
+        conditions: "Conditions | None",
+        workers: int,
+    ) -> None:
+        self._view, self._selection, self._metric, self._workers = view, selection, metric, workers
+        self._queries, self._conditions, self.count = queries, conditions, len(queries)
+        self._limits = np.where(conditions.possible(), limits, NO_REACH) if conditions else limits
+        self._windows: RankWindows | None = None
+
+    def nearest(self, rows: np.ndarray, k: int) -> Nearest:
+        """Return the `k` best points for some of the queries, whose numbers ascend."""
+        conditions = self._conditions
+        if conditions is None or not self._view.live:
+            return self._fetch(rows, k)
+        if self._test_after(len(rows) * k) is None:
+            return self._fetch(rows, k)
+        distances, ids = np.full((len(rows), k), np.inf), np.full((len(rows), k), MISSING)
+        pending, width = np.flatnonzero(self._limits[rows] >= 0), WIDENING * k
+        while len(pending):
+            test = self._test_after(len(pending) * width)
+            if test and (groups := self._groups_to_scan(rows[pending], width)):
+                for members, scope in zip(groups, self._scans(rows[pending], groups), strict=True):
+                    places = pending[members]
+                    distances[places], ids[places] = self._search(scope, rows[places], k)
+                break
+            is_settled, step = np.zeros(len(pending), bool), max(PIECE // width, 1)
+            for start in range(0, len(pending), step):
+                places = pending[start : start + step]
+                distances[places], ids[places], is_settled[start : start + step] = self._sift(
+                    rows[places], k, width, test
+                )
+            pending, width = pending[~is_settled], min(WIDENING * width, max(self._view.live + 1, k))
+        return distances, ids
+
+    def _test_after(self, hits: int) -> "Expression | None":
+        """Use windows from now on, if they repay this many hits. Return what `_fetch` then leaves untested."""
+        from kdstore.filter import ranks
+
+        conditions = self._conditions
+        assert conditions is not None
+        if self._windows is None and ranks.is_worth_ranking(conditions, hits):
+            self._windows = ranks.windows_of(conditions, self._workers)
+        if self._windows is None and conditions.join.thresholds:
+            return conditions.whole
+        return conditions.beyond_thresholds
+
+    def _fetch(self, rows: np.ndarray, k: int) -> Nearest:
+        if self._windows is None:
+            return self._search(self._selection.scope(len(rows) * math.isqrt(k)), rows, k)
+        from kdstore.query.windows import WindowSearch
+
+        chosen = slice(None) if len(rows) == self.count else rows
+        windows = self._windows._replace(ends=self._windows.ends[chosen])
+        queries, limits = self._queries[chosen], self._limits[chosen]
+        return WindowSearch(self._selection.scope(), self._metric, queries, limits, windows, self._workers).nearest(k)
+
+    def _search(self, scope: Scope, rows: np.ndarray, k: int) -> Nearest:
+        limits = self._limits[rows]
+        wanted = nearest.wanted_for(self._view.space.dim, k, float(limits.max(initial=0)), 0.0)
+        distances, ids = nearest.search(scope, self._metric, wanted, self._queries[rows], self._workers)
+        is_beyond = distances > limits[:, None]
+        distances[is_beyond], ids[is_beyond] = np.inf, MISSING
+        return distances, ids
+
+    def _sift(self, rows: np.ndarray, k: int, width: int, test: "Expression | None") -> tuple[np.ndarray, ...]:
+        """Return the best `k` that pass among `width` neighbours, and whether each query's are final."""
+        if test is None or self._conditions is None:
+            return *self._fetch(rows, k), np.ones(len(rows), bool)
+        distances, ids = self._fetch(rows, width)
+        counts = ids == MISSING  # once there are no more, any later place will do
+        owners, places = np.nonzero(~counts)
+        counts[owners, places] = self._conditions.test(test, rows[owners], ids[owners, places], self._workers)
+        best = np.argsort(~counts, axis=1, kind="stable")[:, :k]
+        distances, ids, counted = (np.take_along_axis(own, best, 1) for own in (distances, ids, counts))
+        distances[~counted], ids[~counted] = np.inf, MISSING
+        return distances, ids, counted[:, -1] | (np.bincount(owners, minlength=len(rows)) < width)
+
+    def _groups_to_scan(self, rows: np.ndarray, width: int) -> list[np.ndarray]:
+        """Return the positions in `rows` of the queries with equal values, unless fetching `width` is cheaper."""
+        from kdstore.common.arrow import raw_values
+
+        most = len(rows) * width * SCANNED_ROWS_PER_NEIGHBOUR // (self._view.live + SCAN_SETUP_ROWS)
+        if not most or self._conditions is None:
+            return []
+        codes = np.zeros(len(rows), np.int64)
+        for values in self._conditions.of_queries(rows).values():
+            own = raw_values(values.dictionary_encode(null_encoding="encode").indices)
+            distinct, codes = np.unique(codes * len(rows) + own, return_inverse=True)
+            if len(distinct) > most:
+                return []
+        return np.split(codes.argsort(kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+
+    def _scans(self, rows: np.ndarray, groups: list[np.ndarray]) -> Iterator[Scope]:
+        """Yield, for each group of queries, the trees of the points that pass."""
+        from kdstore.common.arrow import from_numpy
+
+        view, conditions = self._view, self._conditions
+        assert conditions is not None
+        names, shared = conditions.stored_names(conditions.whole), self._selection.masks()
+        step = max(MASK_BYTES // sum(masks.nbytes for masks in shared), 1)
+        for start in range(0, len(groups), step):
+            leaders = [rows[members[0]] for members in groups[start : start + step]]
+            passed = [np.tile(masks, (len(leaders), 1)) for masks in shared]
+            for segment, masks in zip(view.segments, passed, strict=True):
+                for slab in segment.slabs(SLAB_BYTES, view.keys_of(names)):
+                    stored = {
+                        name: from_numpy(segment.ids_at(slab)) if name == ID else view.values(segment, name, slab)
+                        for name in names
+                    }
+                    for own, leader in zip(masks, leaders, strict=True):
+                        repeated = conditions.of_queries(np.full(slab.stop - slab.start, leader))
+                        passes = conditions.whole.matches(stored | repeated)
+                        own[leaves_of(slab)] &= np.packbits(passes, bitorder="little").view("<u4")
+            for of_group in zip(*passed, strict=True):
+                trees = list(map(Segment.masked_tree, view.segments, of_group))
+                yield flattened(view, Scope(view.segments, trees, sum(map(count_open, of_group))))
