@@ -450,3 +450,16 @@ def test_a_set_keeps_its_system_and_scale_and_skips_rows_as_an_index_does(folder
     if "crs" in options:
         with pytest.raises(kdstore.InputError, match="zone 11N"):
             sharded.nearest(kdstore.build(None, [[0, 0, 0]], crs=32611))
+
+
+def test_the_forms_of_joins_are_refused(folder, rng):
+    sharded, queries = build(folder, rng.random((50, 2))), {"x": [0, 1], "y": [0, 1]}
+
+    for options in [{"where": "x > @x"}, {"max_distance": [1, 2]}, {"max_distance": "@x"}]:
+        with pytest.raises(kdstore.InputError, match="on shards"):
+            sharded.nearest(queries, **options)
+    with pytest.raises(kdstore.InputError, match="on shards"):
+        sharded.count_within(queries, "@x")
+    for name in ("axes", "unique"):
+        with pytest.raises(TypeError, match=name):
+            sharded.nearest(queries, **{name: 1})

@@ -19,8 +19,8 @@ def searched(path: str, options: dict[str, Any] | None = None) -> kdstore.Index:
     `options` are those of a command that has --from. With no --from, those about a file are for this one, and are
     taken out. With it, the two files share --skip-invalid, and --coords if this one has those columns.
     """
-    if not _is_points(path):
-        return kdstore.open(path)
+    if (index := _as_index(path)) is not None:
+        return index
     if options is None:
         return _built(path)
     if options["file"] is None:
@@ -43,17 +43,16 @@ def _built(path: str, **options: Any) -> kdstore.Index:
         return kdstore.build(None, path, progress=draw, **options)
 
 
-def _is_points(path: str) -> bool:
-    """Tell a file of points from an index. What is neither is left for `open` to explain."""
+def _as_index(path: str) -> kdstore.Index | None:
+    """Return None for a file of points. What is neither that nor an index gets the error from `open`."""
     if path == "-":
-        return True
+        return None
     try:
-        kdstore.open(path).close()
-    except kdstore.CorruptIndexError:
-        return False
-    except (kdstore.FormatError, OSError):
-        return _could_be_points(path)
-    return False
+        return kdstore.open(path)
+    except (kdstore.FormatError, OSError) as error:
+        if isinstance(error, kdstore.CorruptIndexError) or not _could_be_points(path):
+            raise
+    return None
 
 
 def _could_be_points(path: str) -> bool:
@@ -63,8 +62,10 @@ def _could_be_points(path: str) -> bool:
     file, part = split_dataset(path)
     if not os.path.exists(file):
         return False
-    if part or format_by_name(file) not in (None, "HDF5") or not (os.path.isfile(file) or os.path.isdir(file)):
+    if part or format_by_name(file) not in (None, "HDF5"):
         return True
+    if not (os.path.isfile(file) or os.path.isdir(file)):  # a look at a pipe would use it up
+        return False
     try:
         io.read(path, keep=())
     except kdstore.KDStoreError:

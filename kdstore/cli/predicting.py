@@ -68,18 +68,18 @@ def predict(
     index = searched(path, options)
     origin, method = QueryFile.take(options), _Method(*map(options.pop, _Method._fields))
     options = {name: value for name, value in options.items() if value is not None} | {"k": max(method.k)}
-    predictor = _Predictor(index, column, method)
+    forecast = _Forecast(index, column, method)
     _advise_scaling(index, options.get("axes"))
 
     if own:
-        tables, progress = predictor.of_own(index.iter_self_nearest(**options), score), predictor.progress
+        tables, progress = forecast.of_own(index.iter_self_nearest(**options), score), forecast.progress
         units = added_units(index)
     else:
         queries = Queries(index, points, origin, options, extra=column if score else None)
 
         def answer(chunk: io.Chunk) -> Iterator[pa.Table]:
             pieces = index.iter_nearest(queries.source(chunk), **options)
-            return predictor.of_chunk(pieces, queries.own_columns(chunk, [column]) if score else None, chunk.name_row)
+            return forecast.of_chunk(pieces, queries.own_columns(chunk, [column]) if score else None, chunk.name_row)
 
         tables, progress, units = queries.answered(answer), queries.progress, queries.units()
     if output is not None or not score:
@@ -89,11 +89,11 @@ def predict(
             for _ in tables:
                 draw(progress(0))
     if score:
-        for k, tally in predictor.tallies.items():
+        for k, tally in forecast.tallies.items():
             (note if output == "-" else say)(
-                f"{f'k={k} ' * (len(predictor.tallies) > 1)}{tally.name} {tally.value():.6f}"
+                f"{f'k={k} ' * (len(forecast.tallies) > 1)}{tally.name} {tally.value():.6f}"
             )
-        note(f"scored {predictor.tallies[max(method.k)].rows:,} of {counted(predictor.done, 'row')}")
+        note(f"scored {forecast.tallies[max(method.k)].rows:,} of {counted(forecast.done, 'row')}")
 
 
 class _Method(NamedTuple):
@@ -104,7 +104,7 @@ class _Method(NamedTuple):
     probabilities: bool
 
 
-class _Predictor:
+class _Forecast:
     """Predicts for each k from one search for the largest, and scores the predictions if it is told the truth."""
 
     def __init__(self, index: kdstore.Index, column: str, method: _Method) -> None:
@@ -143,7 +143,8 @@ class _Predictor:
     def _table(self, near: kdstore.Neighbors, truth: pa.Table | None, name_row: RowNamer) -> pa.Table:
         columns: dict[str, Any] = {"query": near.query_ids}
         for k, tally in self.tallies.items():
-            nearest = kdstore.Neighbors(self._index._view, *(np.ascontiguousarray(own[:, :k]) for own in near))
+            distances, ids = (np.ascontiguousarray(own[:, :k]) for own in near)
+            nearest = kdstore.Neighbors(self._index._view, distances, ids)
             predicted, shares = self._predicted(nearest._read_with(near._workers))
             columns[f"{self._column}_k{k}" if len(self.tallies) > 1 else unclashed(self._column, ["query"])] = predicted
             if truth is not None:

@@ -78,7 +78,9 @@ def query_column(view: View, source: Source, chunk: Chunk, name: str) -> "QueryC
 
 
 def conditions_of(join: "JoinFilter | None", source: Source, chunk: Chunk) -> "Conditions | None":
-    return join and join.on(lambda name: query_column(join.view, source, chunk, name), chunk.name_row)
+    if join is None:
+        return None
+    return join.on(lambda name: query_column(join.view, source, chunk, name), chunk.name_row)
 
 
 class Reach:

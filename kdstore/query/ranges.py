@@ -58,7 +58,7 @@ class RangeRequest:
         return open_queries(self._view, points, coords, skip_invalid, [*self._names, *reach.names])
 
     def balls(self, source: Source, radius: Any, p: Any, whole: bool) -> Iterator[Areas]:
-        """Check the arguments now, and return the balls: as they are read, or if `whole`, together where they can be."""
+        """Check the arguments now, and return the balls as they are read: together if `whole` and they can be."""
         space, reach = self._view.space, Reach(self._view, "radius", radius)
         reach.start(source.labels, source.rows)
         exponent, whole = space.exponent(p), whole and self._join is None
