@@ -39,7 +39,7 @@ FILTERS = {
 class Join:
     """An index after appends, deletes and an update, and some queries for it."""
 
-    def __init__(self, rng, space="flat", count=2500, asked=120, churn=True):
+    def __init__(self, rng, space="flat", count=5000, asked=120, churn=True):
         names, options, self.metric = SPACES[space]
         points, self.places = rng.uniform(0, 60, (count, 2)), rng.uniform(0, 60, (asked, 2))
         self.stored = dict(zip(names, points.T, strict=True)) | self._columns(rng, count)
@@ -47,7 +47,7 @@ class Join:
         self.queries = dict(zip(names, self.places.T, strict=True)) | self._columns(rng, asked)
         self.queries["kind"][:3] = "none"
         self.queries["start"] = rng.integers(2000, size=asked) / 2
-        self.queries["stop"] = self.queries["start"] + rng.choice([-5, 0, 3, 150, 900], asked)
+        self.queries["stop"] = self.queries["start"] + rng.choice([-5, 0, 3, 600, 900], asked)
         table = lambda rows: {name: values[rows] for name, values in self.stored.items()}  # noqa: E731
         self.world = worlds.grow(rng, points, churn=churn, table=table, **options)
         self.index, self.unit = self.world.index, (self.metric.get("sphere") or brute.SKY_RADIUS) / brute.SKY_RADIUS
@@ -80,9 +80,9 @@ def test_each_query_finds_what_its_own_filter_allows(rng, plan, where):
     for k in (1, 5, 40):
         found = join.index.nearest(join.queries, k, where=where)
         worlds.assert_neighbors(found, join.world, join.places, k, **join.oracle(where))
-    found = join.index.within(join.queries, 20, where=where, sort=True)
-    worlds.assert_matches(found, join.world, join.places, 20, **join.oracle(where))
-    assert join.index.count_within(join.queries, 20, where=where).tolist() == found.counts.tolist()
+    found = join.index.within(join.queries, 9, where=where, sort=True)
+    worlds.assert_matches(found, join.world, join.places, 9, **join.oracle(where))
+    assert join.index.count_within(join.queries, 9, where=where).tolist() == found.counts.tolist()
 
 
 @pytest.mark.parametrize("space", SPACES)
@@ -319,3 +319,36 @@ def test_results_carry_the_columns_of_their_queries(tmp_path):
     path.write_text("x,y,n\n0,0,0\n")
     with pytest.raises(InputError, match="have changed"):
         from_file.to_arrow(carry="n")
+
+
+@pytest.mark.parametrize("dim, dtype, p", [(3, "float32", 2), (5, "float64", 1)])
+def test_ties_go_to_the_lower_id_in_a_stored_file(rng, path, dim, dtype, p):
+    points, queries = (worlds.scatter(rng, count, dim, "lattice") for count in (9000, 40))
+    times, starts = rng.permutation(9000), rng.integers(9000, size=40)
+    kdstore.build(path, points, values={"time": times}, dtype=dtype).close()
+    index = kdstore.open(path)
+    table = dict(zip(index.info()["coords"], queries.T, strict=True)) | {"start": starts}
+
+    for k in (1, 12):
+        found = index.nearest(table, k, p=p, coords=list(table)[:dim], where="time >= @start", workers=2)
+        world = worlds.World(index, points, np.arange(9000))
+        worlds.assert_neighbors(found, world, queries, k, p=p, allowed=times >= starts[:, None])
+
+
+def test_a_few_queries_on_a_large_index_sort_no_column(rng):
+    join, where = Join(rng, count=100_000, asked=2, churn=False), "@start <= time <= @stop"
+    join.queries |= {"start": np.array([0, 500]), "stop": np.array([500, 999])}
+
+    found = join.index.nearest(join.queries, where=where)
+    worlds.assert_neighbors(found, join.world, join.places, 1, **join.oracle(where))
+    assert "rankings" not in join.index._view.cache
+
+
+def test_a_layer_carries_its_columns_to_a_layer():
+    geopandas = pytest.importorskip("geopandas")
+    geometry = geopandas.points_from_xy([0, 5], [0, 0], crs=4326)
+    layer = geopandas.GeoDataFrame({"name": ["a", "b"]}, geometry=geometry)
+
+    joined = kdstore.build(None, layer).nearest(layer, where="name != @name").to_geopandas(["name"], carry="name")
+    assert joined[["name", "query_name"]].to_numpy().tolist() == [["b", "a"], ["a", "b"]]
+    assert joined.geometry.x.tolist() == [5, 0]

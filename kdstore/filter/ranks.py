@@ -1,7 +1,7 @@
 """Thresholds as windows of ranks: each segment's rows are put in the order of a column, once for each commit."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,9 +16,10 @@ from kdstore.filter.projection import unprojected
 from kdstore.filter.selection import ID, SCANNED_ROWS_PER_HIT, SETUP_HITS
 from kdstore.io.arrays import EXACT_LIMIT
 from kdstore.kernels import join_calls
-from kdstore.kernels.arguments import FANOUT
+from kdstore.kernels.arguments import FANOUT, LEAF_SIZE
 from kdstore.kernels.join_calls import NO_RANK, Rankings, Ranks
 from kdstore.system.limits import require_room
+from kdstore.system.threads import share_out
 from kdstore.tree.grouping import group_by_key
 from kdstore.tree.masks import unpack_masks
 from kdstore.tree.segment import Segment
@@ -26,7 +27,7 @@ from kdstore.tree.trust import SEARCHED_ARRAYS
 from kdstore.view import View
 
 KEPT_COLUMNS = 4  # whose order a commit keeps
-SORTING_BYTES = 64  # for each row, beside its text
+SORTING_BYTES = 64  # for each row, beside its text and its point
 
 
 class Ranking(NamedTuple):
@@ -55,8 +56,9 @@ def is_worth_ranking(conditions: Conditions, hits: int) -> bool:
     tested = view.cache["unranked hits"] = view.cache.get("unranked hits", 0) + hits + SETUP_HITS
     if tested * SCANNED_ROWS_PER_HIT < view.live * 8:  # a sort costs several scans
         return False
+    row_bytes = SORTING_BYTES + 8 * view.space.tree_dim
     try:
-        require_room(view.live * sum(SORTING_BYTES + min(view.longest(name), 64) for name in unsorted), "ranks", "")
+        require_room(view.live * sum(row_bytes + min(view.longest(name), 64) for name in unsorted), "ranks", "")
     except ResultTooLargeError:
         return False
     return True
@@ -91,26 +93,30 @@ class _Values:
         values = Column("", values.type).read({"": values})
         self._distinct, self._codes = _encoded(values)
 
-    def window(self, ranking: Ranking) -> tuple[np.ndarray, np.ndarray]:
+    def window(self, ranking: Ranking) -> tuple[Any, Any]:
+        """Return the start and the stop of each query's window: an empty one if its value is missing."""
         operator, ranked = self._threshold.operator, ranking.ranks.ranked
 
-        def rank(operator: str) -> np.ndarray:
-            return ranking.starts[self._levels_passing(ranking.levels, operator)]
+        def rank(operator: str, missing: int) -> np.ndarray:
+            """Return how many rows are "<" or "<=" each query's value, or `missing` where it has none."""
+            levels = self._levels_passing(ranking.levels, operator)
+            return np.append(levels if len(ranking.levels) == ranked else ranking.starts[levels], missing)[self._codes]
 
-        if operator in ("==", "!="):
-            start, stop = rank("<"), rank("<=")
-            if operator == "!=":
-                start, stop = np.where(start < stop, stop, 0), np.where(start < stop, start, ranked)
-        elif operator in ("<", "<="):
-            start, stop = np.zeros(len(self._distinct), np.int64), rank(operator)
-        else:
-            start, stop = rank("<=" if operator == ">" else "<"), np.full(len(self._distinct), ranked)
-        return np.append(start, 0)[self._codes], np.append(stop, 0)[self._codes]  # a missing value matches nothing
+        if operator in ("<", "<="):
+            return 0, rank(operator, 0)
+        if operator in (">", ">="):
+            return rank("<=" if operator == ">" else "<", ranked), ranked
+        if operator == "==":
+            return rank("<", 0), rank("<=", 0)
+        stop, start = rank("<", 0), rank("<=", ranked)  # the window wraps around the equal rows, if there are any
+        return np.where(start > stop, start, 0), np.where(start > stop, stop, ranked)
 
     def _levels_passing(self, levels: pa.Array, operator: str) -> np.ndarray:
         """Return, for each distinct value, how many levels are "<" or "<=" it."""
         if alike := _in_one_type(levels, self._distinct):
-            return alike[0].searchsorted(alike[1], "left" if operator == "<" else "right")
+            below = np.empty(len(self._distinct), np.int64)
+            join_calls.count_below(*alike, operator == "<=", below=below)(0, len(below))
+            return below
         # Text, and numbers with no exact common type, are bisected with the filter's own comparison.
         stored, _, own = self._threshold
         test = self._conditions.expression([Comparison(stored, operator, own)])
@@ -135,8 +141,8 @@ def _in_one_type(levels: pa.Array, values: pa.Array) -> tuple[np.ndarray, np.nda
             return None
     first, second = raw_values(levels), raw_values(values)
     ends = [int(end) for own in (first, second) if own.dtype.kind in "iu" and len(own) for end in own[[0, -1]]]
-    is_rounded = np.result_type(first, second).kind == "f" and max(map(abs, ends), default=0) > EXACT_LIMIT
-    return None if is_rounded else (first, second)
+    kind = np.result_type(first, second).kind
+    return None if kind == "f" and max(map(abs, ends), default=0) > EXACT_LIMIT else (first, second.astype(f"{kind}8"))
 
 
 def _encoded(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
@@ -150,7 +156,8 @@ def _encoded(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
         return encoded.dictionary.take(from_numpy(order)), places[codes]
     rows, levels, starts = _sorted_numbers(values, np.flatnonzero(~null_mask(values)))
     codes = np.full(len(values), len(levels))
-    codes[rows] = np.repeat(np.arange(len(levels)), np.diff(starts))
+    places = np.arange(len(levels))
+    codes[rows] = places if len(levels) == len(rows) else np.repeat(places, np.diff(starts))
     return levels, codes
 
 
@@ -189,7 +196,10 @@ def _ranking(view: View, segment: Segment, column: Column, workers: int) -> Rank
     of_slot = np.full(segment.slots, NO_RANK, np.uint32)
     of_slot[slots] = np.arange(len(slots), dtype=np.uint32)
     least, most = np.empty((2, segment.root + 1, FANOUT), np.uint32)
-    ranks = Ranks(of_slot, slots.astype(np.uint32), least, most, len(slots))
-    if join_calls.bound_ranks(segment.live_tree, ranks)(0, segment.root + 1):
+    tree = segment.live_tree
+    points, ids = np.zeros_like(tree.points[: -(-len(slots) // LEAF_SIZE)]), np.zeros_like(tree.ids)
+    ranks = Ranks(of_slot, slots.astype(np.uint32), least, most, points, ids, len(slots))
+    share_out(lambda: join_calls.copy_ranked(tree, ranks), len(slots), workers, grain=4096)
+    if join_calls.bound_ranks(tree, ranks)(0, segment.root + 1):
         raise segment.group.damaged("a node number is out of range")
     return Ranking(ranks, levels, starts)

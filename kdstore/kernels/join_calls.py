@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kdstore.kernels.arguments import Array, Metric, Pile, Tree, Wanted
-from kdstore.kernels.calls import Call, Forest
+from kdstore.kernels.arguments import Array, Fixed, Metric, Pile, Tree, Wanted
+from kdstore.kernels.calls import Call, Forest, fixed_dim
 from kdstore.kernels.toolchain.native import bind
 from kdstore.kernels.toolchain.words import Structs
 
 NO_RANK = 2**32 - 1  # of a slot that is empty, deleted or has no value
-SHORT_RUN = 256  # ranks that are scanned without trying the tree first
+SHORT_RUN = 2048  # ranks that are scanned without trying the tree first
 
 
 class Ranks(NamedTuple):
@@ -20,6 +20,8 @@ class Ranks(NamedTuple):
     slots: Array  # the slot of each rank
     least: Array  # (nodes, FANOUT): the lowest rank under each child
     most: Array  # and the highest
+    points: Array  # a copy of the tree's leaves, with ranks in place of slots
+    ids: Array
     ranked: int  # slots that have a rank
 
 
@@ -56,6 +58,14 @@ class Courtship(NamedTuple):
 
 def bound_ranks(tree: Tree, ranks: Ranks) -> Call:
     return bind("windows.bound_ranks", tree, tree.points.shape[1], ranks)
+
+
+def copy_ranked(tree: Tree, ranks: Ranks) -> Call:
+    return bind("windows.copy_ranked", tree, fixed_dim(tree.points.shape[1]), ranks)
+
+
+def count_below(levels: np.ndarray, values: np.ndarray, or_equal: bool, *, below: np.ndarray) -> Call:
+    return bind("windows.count_below", levels, len(levels), values, Fixed(or_equal), below)
 
 
 def search_windows(

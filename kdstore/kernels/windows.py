@@ -26,7 +26,6 @@ from kdstore.kernels.arguments import (
     FANOUT,
     LEAF_SIZE,
     MAX_DEPTH,
-    MAX_DIM,
     MISSING,
     Array,
     Metric,
@@ -42,8 +41,10 @@ from kdstore.kernels.toolchain.compiler import kernel
 from kdstore.kernels.toolchain.memory import at, first_bit, local, prefetch, present, to_int
 from kdstore.kernels.toolchain.simd import Lanes, bits, keep, largest, load, minimum, smallest, store, where
 
-RANKS_PER_VISIT = 16  # that a scan covers in the time that a walk takes for a node or a leaf
-TRAIL_GAPS, LEAF_VALUES, ID_WORDS = MAX_DEPTH * FANOUT, MAX_DIM * LEAF_SIZE, 2 * LEAF_SIZE
+RANKS_PER_VISIT = 128  # that a scan covers in the time that a walk takes for a node or a leaf
+FIRST_STRIDE = 32  # of a search among sorted values
+AHEAD = 16  # ranks whose points are on their way from memory
+TRAIL_GAPS = MAX_DEPTH * FANOUT
 SPENT, BROKEN = -1, -2  # in place of what is left of a walk's budget
 
 
@@ -176,39 +177,75 @@ def narrowest(seeker: Seeker) -> tuple[int, int]:
 
 
 @kernel
-def scan(metric: Metric, wanted: Wanted, tree: Tree, seeker: Seeker, bound: Bound, points: Array) -> Bound:
-    """Go through the narrowest window, copying its points into the leaf `points`, one leafful at a time."""
-    slots, ids = local(np.int64, LEAF_SIZE), local(np.uint32, ID_WORDS)
-    copy = Tree(
-        tree.boxes, tree.lowest, tree.links, points, ids, tree.leaf_masks, tree.node_masks, tree.open_before,
-        tree.root, tree.leaves, tree.id_base, to_int(1), tree.trust,
-    )  # fmt: skip
+def scan(metric: Metric, wanted: Wanted, tree: Tree, seeker: Seeker, bound: Bound) -> Bound:
+    """Go through the narrowest window, in the leaves that hold the points in that column's order."""
     column, left = narrowest(seeker)
     ranks, rank = seeker.ranks[column], seeker.ends[2 * column]
+    ranked = Tree(
+        tree.boxes, tree.lowest, tree.links, ranks.points, ranks.ids, tree.leaf_masks, tree.node_masks,
+        tree.open_before, tree.root, tree.leaves, tree.id_base, tree.wide_ids, tree.trust,
+    )  # fmt: skip
     while left:
         rank = 0 if rank == ranks.ranked else rank
-        count = min(left, LEAF_SIZE, ranks.ranked - rank)
-        for lane in range(count):
-            slots[lane] = to_int(ranks.slots[rank + lane])
-            source = at(leaf_points(tree, metric.dim, leaf_of(slots[lane])), lane_of(slots[lane]))
-            prefetch(source)  # keeps LLVM from turning the loop into slow gathers
-            for axis in range(metric.dim):
-                points[axis * LEAF_SIZE + lane] = source[axis * LEAF_SIZE]
-        mask = (1 << count) - 1
-        if seeker.columns > 1 or present(tree.leaf_masks):
-            for lane in range(count):
-                is_wanted = wanted_slots(tree, leaf_of(slots[lane]), seeker) >> lane_of(slots[lane]) & 1
-                mask ^= (1 - is_wanted) << lane
-        mask = rest = in_reach(metric, wanted, points, mask, seeker, bound)
+        leaf, count = leaf_of(rank), min(left, LEAF_SIZE - lane_of(rank), ranks.ranked - rank)
+        points, mask = leaf_points(ranked, metric.dim, leaf), (1 << count) - 1 << lane_of(rank)
+        rank, left = rank + count, left - count
+        mask &= bits(leaf_measures(metric, seeker.point, points) <= bound.reach)
+        rest = mask if seeker.columns > 1 or present(tree.leaf_masks) else 0
         while rest:
             lane = first_bit(rest)
             rest &= rest - 1
-            own_id = slot_id(tree, slots[lane]) - tree.id_base
-            ids[2 * lane], ids[2 * lane + 1] = np.uint32(own_id), np.uint32(own_id >> 32)
+            slot = to_int(ranks.slots[leaf * LEAF_SIZE + lane])
+            mask ^= (~wanted_slots(tree, leaf_of(slot), seeker) >> lane_of(slot) & 1) << lane
         if mask:
-            bound = take(metric, wanted, copy, 0, mask, seeker, bound)
-        rank, left = rank + count, left - count
+            bound = take(
+                metric, wanted, ranked, leaf, in_reach(metric, wanted, points, mask, seeker, bound), seeker, bound
+            )
     return bound
+
+
+@kernel
+def copy_ranked(start: int, stop: int, tree: Tree, dim: int, ranks: Ranks) -> int:
+    """Copy each rank's point and id."""
+    words = 1 + tree.wide_ids
+    for rank in range(start, stop):
+        slot, ahead = to_int(ranks.slots[rank]), to_int(ranks.slots[min(rank + AHEAD, stop - 1)])
+        prefetch(at(tree.ids, ahead * words))
+        for axis in range(dim):
+            prefetch(at(leaf_points(tree, dim, leaf_of(ahead)), axis * LEAF_SIZE + lane_of(ahead)))
+            value = leaf_points(tree, dim, leaf_of(slot))[axis * LEAF_SIZE + lane_of(slot)]
+            ranks.points[(leaf_of(rank) * dim + axis) * LEAF_SIZE + lane_of(rank)] = value
+        for word in range(words):
+            ranks.ids[rank * words + word] = tree.ids[slot * words + word]
+    return 0
+
+
+@kernel
+def is_below(levels: Array, count: int, place: int, value: float, or_equal: int) -> bool:
+    return place < count and (levels[place] <= value if or_equal else levels[place] < value)
+
+
+@kernel
+def count_below(start: int, stop: int, levels: Array, count: int, values: Array, or_equal: int, below: Array) -> int:
+    """Write how many of `count` levels are below each value. Both ascend, so each search gallops on from the last."""
+    done = 0
+    for row in range(start, stop):
+        step = FIRST_STRIDE
+        while is_below(levels, count, done + step - 1, values[row], or_equal):
+            done, step = done + step, 2 * step
+        while step > FIRST_STRIDE:
+            step >>= 1
+            done += step * is_below(levels, count, done + step - 1, values[row], or_equal)
+        below[row] = done
+        if done + FIRST_STRIDE <= count:  # counted with no branch, and from a `done` that the next row needn't wait for
+            rest = 0
+            for place in range(FIRST_STRIDE):
+                rest += levels[done + place] <= values[row] if or_equal else levels[done + place] < values[row]
+            below[row] += rest
+        else:
+            while is_below(levels, count, below[row], values[row], or_equal):
+                below[row] += 1
+    return 0
 
 
 @kernel
@@ -234,16 +271,16 @@ def search_windows(
     catch: Catch,
 ) -> int:
     """Answer the queries from `start` to `stop` in their order. Returns 0 or DAMAGED."""
-    measured, points = local(np.float64, LEAF_SIZE), local(np.float64, LEAF_VALUES)
-    for place in range(metric.dim * LEAF_SIZE):
-        points[place] = 0.0
+    measured = local(np.float64, LEAF_SIZE)
     last_limit, key, reach = -1.0, 0.0, 0.0
     for place in range(start, stop):
         row = entry_or_own(windows.order, place)
-        ahead = entry_or_own(windows.order, min(place + 4, stop - 1))
+        ahead = entry_or_own(windows.order, min(place + 8, stop - 1))
         prefetch(at(windows.queries, ahead * metric.dim))
         prefetch(at(windows.ends, ahead * trees * windows.columns * 2))
         prefetch(at(windows.limits, ahead))
+        prefetch(at(catch.distances, ahead * wanted.k))
+        prefetch(at(catch.ids, ahead * wanted.k))
         limit = max(windows.limits[row], 0.0)
         if limit != last_limit:
             last_limit, key, reach = limit, key_limit(metric, limit), measure_limit(metric, limit)
@@ -270,7 +307,7 @@ def search_windows(
             bound = begin(metric, wanted, pile, bound.key) if wanted.k else fresh
             for number in range(searched):
                 seeker = seeker_in(metric, windows, rankings, row, trees, number, pile, measured)
-                bound = scan(metric, wanted, forest[number], seeker, bound, points)
+                bound = scan(metric, wanted, forest[number], seeker, bound)
 
         if wanted.k:
             finish(metric, wanted, pile, bound, at(catch.distances, row * wanted.k), at(catch.ids, row * wanted.k))

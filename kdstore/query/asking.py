@@ -54,12 +54,24 @@ def open_queries(
     if names or ignored_axes(view):
         is_bare = isinstance(points, np.ndarray) and not points.dtype.names
         if is_bare or (isinstance(points, list | tuple) and not is_many(points)):
-            names = ()  # it has only coordinates, as `query_column` will say
+            for name in names:
+                _found_among(name, _axis_names(view))
+            names = ()
             if ignored_axes(view) and (array := as_array(points)).shape[-1:] == (view.space.dim,):
                 points = array[..., measured_axes(view)]
     if names:
         arguments = {"keep": names, "keep_option": "an @", **arguments}
     return read_queries(view, points, coords, skip_invalid, **arguments)
+
+
+def _axis_names(view: View) -> list[str]:
+    return [view.space.axes[axis] for axis in measured_axes(view)]
+
+
+def _found_among(name: str, names: list[str]) -> str:
+    if (found := find(name, names)) is None:
+        raise UnknownKeyError(f"an @ names {show(name)}, but the queries have only {listing(names)}; give a table")
+    return found
 
 
 def query_column(view: View, source: Source, chunk: Chunk, name: str) -> "QueryColumn":
@@ -68,10 +80,9 @@ def query_column(view: View, source: Source, chunk: Chunk, name: str) -> "QueryC
     from kdstore.filter.conditions import QueryColumn
     from kdstore.io.columns.types import unpack
 
-    axes = source.layout.names or [view.space.axes[axis] for axis in measured_axes(view)]
+    axes = source.layout.names or _axis_names(view)
     names = [*axes, *([] if chunk.columns is None else chunk.columns.column_names)]
-    if (found := find(name, names)) is None:
-        raise UnknownKeyError(f"an @ names {show(name)}, but the queries have only {listing(names)}; give a table")
+    found = _found_among(name, names)
     unit = source.meaning.named_units(source.layout.space, axes).get(found)
     values = from_numpy(chunk.points[:, axes.index(found)]) if found in axes else unpack(chunk.columns, found)
     return QueryColumn(values, unit)

@@ -9,7 +9,7 @@ import numpy as np
 
 from kdstore.common import options
 from kdstore.errors import ArgumentError
-from kdstore.filter.selection import ID, SLAB_BYTES, Selection
+from kdstore.filter.selection import ID, SLAB_BYTES, Selection, lookup_in
 from kdstore.io import Chunk, Source
 from kdstore.io.model import row_namer
 from kdstore.query.asking import NO_REACH, Reach, conditions_of, join_filter, names_in_filter, open_queries
@@ -106,6 +106,8 @@ class JoinRequest(NearestRequest):
         return self._result(distances, ids, query_ids)
 
     def stream_own(self) -> Iterator[Neighbors]:
+        for name in self._names:
+            lookup_in(self._view)(name)
         self._reach.start(None, self._view.live)
         return self._own_pieces()
 
@@ -136,7 +138,6 @@ class JoinRequest(NearestRequest):
         """Return what `@name` means when the queries are stored points."""
         from kdstore.common.arrow import from_numpy
         from kdstore.filter.conditions import QueryColumn
-        from kdstore.filter.selection import lookup_in
 
         view = self._view
         if (found := lookup_in(view)(name).name) == ID:
