@@ -1,5 +1,6 @@
 """`aggregate`: one number from the values in each neighbourhood."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from kdstore.kernels.arguments import ADD, DISTANCES, GREATEST, INVERSE, LEAST, 
 from kdstore.query.numbers import floats_by_id
 from kdstore.query.voting import WEIGHTS
 from kdstore.tree.build.budget import Budget
-from kdstore.tree.search.folds import Folded, Folding, fold_lists, fold_ranges, totals_of
+from kdstore.tree.search.folds import Folded, Folding, fold_lists, fold_nearest, fold_ranges, totals_of
 from kdstore.tree.search.ranges import RangeSearch
 
 FOLDS = {"count": ADD, "sum": ADD, "mean": ADD, "min": LEAST, "max": GREATEST, "std": ADD}
@@ -66,14 +67,14 @@ class Aggregate:
             )
 
     def _listed(self, lists: Lists) -> tuple[Folder, Folding]:
-        offsets = np.arange(len(lists.ids) + 1) * lists.ids.shape[1]
-        return self._from_hits(offsets, lists.ids.reshape(-1), lists.distances.reshape(-1), lists.workers)
+        return functools.partial(fold_nearest, lists.distances, workers=lists.workers), self._with_values(
+            lists.ids, lists.workers
+        )
 
-    def _from_hits(self, offsets: np.ndarray, ids: np.ndarray, distances: Any, workers: int) -> tuple[Folder, Folding]:
-        folding = self._folding
-        if self._values:
-            folding = folding._replace(values=floats_by_id(self._near.view, self._values.name, ids, workers))
-        return lambda folding: fold_lists(offsets, distances, folding, workers), folding
+    def _with_values(self, ids: np.ndarray, workers: int) -> Folding:
+        if self._values is None:
+            return self._folding
+        return self._folding._replace(values=floats_by_id(self._near.view, self._values.name, ids.reshape(-1), workers))
 
     def _searched(self, balls: Balls) -> tuple[Folder, Folding]:
         view, selection, values, folding = self._near.view, self._near.selection, self._values, self._folding
@@ -84,7 +85,9 @@ class Aggregate:
             counts = search.count()
             values.looked_up += int(counts.sum()) + SETUP_HITS
             if values.looked_up * SCANNED_ROWS_PER_HIT < view.live:
-                return self._from_hits(*search.collect(counts), balls.workers)
+                offsets, ids, distances = search.collect(counts)
+                assert distances is not None
+                return functools.partial(fold_lists, offsets, distances, workers=1), self._with_values(ids, workers=1)
         if values:
             folding = folding._replace(values=values.array(view))
         if values and folding.weighting == UNIFORM:
@@ -92,4 +95,4 @@ class Aggregate:
                 totals = totals_of(scope, selection.masks(), folding.values, folding.fold)
                 values.derived = {(scope, folding.fold): totals}
             folding = folding._replace(totals=totals)
-        return lambda folding: fold_ranges(search, folding), folding
+        return functools.partial(fold_ranges, search), folding

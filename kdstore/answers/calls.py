@@ -23,11 +23,11 @@ from kdstore.answers.thinning import thin
 from kdstore.changes.calls import Callback, Changes, with_progress
 from kdstore.common.messages import show
 from kdstore.errors import ArgumentError, InputError
+from kdstore.filter.projection import along
 from kdstore.filter.selection import Where
-from kdstore.query.calls import Distance, Searches
-from kdstore.query.calls import _view_of as view_of
+from kdstore.query.asking import open_queries
+from kdstore.query.calls import Axes, Distance, Searches, views_along
 from kdstore.query.pairs import PairsRequest
-from kdstore.reading import read_queries
 from kdstore.view import View
 
 Plan = Callable[[View], tuple[Neighbourhoods, Answer]]
@@ -51,6 +51,7 @@ class Answers(Searches, Changes):
         coords: Any = None,
         skip_invalid: bool = False,
         where: Where = None,
+        axes: Axes = None,
         workers: int | None = None,
         progress: Callback = None,
     ) -> Any:
@@ -61,7 +62,7 @@ class Answers(Searches, Changes):
         """
 
         def plan(view: View) -> tuple[Neighbourhoods, Answer]:
-            near = Neighbourhoods(view, k, radius, p, where, workers, include_self)
+            near = Neighbourhoods(along(view, axes), k, radius, p, where, workers, include_self)
             return near, Aggregate(near, column, how, weights, power, self._budget)
 
         return self._one_column(plan, points, coords, skip_invalid, store, progress)
@@ -79,13 +80,14 @@ class Answers(Searches, Changes):
         coords: Any = None,
         skip_invalid: bool = False,
         where: Where = None,
+        axes: Axes = None,
         workers: int | None = None,
         progress: Callback = None,
     ) -> Any:
         """Return the kernel density at each query, low by `rtol` of itself at most. `weights` names a column."""
 
         def plan(view: View) -> tuple[Neighbourhoods, Answer]:
-            density = Density(view, bandwidth, kernel, weights, rtol, p, where, workers, self._budget)
+            density = Density(along(view, axes), bandwidth, kernel, weights, rtol, p, where, workers, self._budget)
             return density.near, density
 
         return self._one_column(plan, points, coords, skip_invalid, store, progress)
@@ -126,6 +128,7 @@ class Answers(Searches, Changes):
         p: float = 2,
         where: Where = None,
         other_where: Where = None,
+        axes: Axes = None,
         workers: int | None = None,
         progress: Callback = None,
     ) -> np.ndarray:
@@ -133,9 +136,10 @@ class Answers(Searches, Changes):
 
         `weights` names a column, or with `other`, may name one for each index.
         """
-        view = self._view
-        distances = edges_of(view.space, edges)
-        request = PairsRequest(view, view_of(other), float(distances[-1]), p, where, other_where, workers, sort=False)
+        distances = edges_of(self._view.space, edges)
+        request = PairsRequest(
+            *views_along(self, other, axes), float(distances[-1]), p, where, other_where, workers, sort=False
+        )
         return count_pairs(request, distances, weights, self._budget, self._teller(progress))
 
     def cluster(
@@ -146,6 +150,7 @@ class Answers(Searches, Changes):
         store: str | None = None,
         p: float = 2,
         where: Where = None,
+        axes: Axes = None,
         workers: int | None = None,
         progress: Callback = None,
     ) -> Any:
@@ -159,13 +164,13 @@ class Answers(Searches, Changes):
             name = _column_name(store)
 
             def work(view: View) -> tuple[delivery.Pieces, Columns]:
-                labels = Clusters(view, radius, min_points, p, where, workers).labels(tell)
+                labels = Clusters(along(view, axes), radius, min_points, p, where, workers).labels(tell)
                 return ((held, {name: own}) for held, own in labels), {name: np.empty(0, label_type(view))}
 
             return self._store_pieces(work, lambda columns: columns, progress)
         view = self._view
         labels, done = np.empty(view.live, label_type(view)), 0
-        for _, own in Clusters(view, radius, min_points, p, where, workers).labels(tell):
+        for _, own in Clusters(along(view, axes), radius, min_points, p, where, workers).labels(tell):
             labels[done : done + len(own)] = own
             done += len(own)
         return labels
@@ -176,11 +181,12 @@ class Answers(Searches, Changes):
         *,
         p: float = 2,
         where: Where = None,
+        axes: Axes = None,
         workers: int | None = None,
         progress: Callback = None,
     ) -> np.ndarray:
         """Return the ids kept by taking points in id order, and skipping each within `radius` of one that is kept."""
-        return thin(self._view, radius, p, where, workers, self._teller(progress))
+        return thin(along(self._view, axes), radius, p, where, workers, self._teller(progress))
 
     def _teller(self, progress: Callback) -> delivery.Tell:
         return with_progress(self._budget, progress).progress
@@ -199,7 +205,7 @@ class Answers(Searches, Changes):
         near, answer = plan(view)
         if points is None:
             return delivery.in_id_order(view, delivery.told(near.of_stored(answer), view, tell), near.nowhere(answer))
-        source = read_queries(view, points, coords, skip_invalid)
+        source = open_queries(near.view, points, coords, skip_invalid)
         columns = delivery.joined(near.around(source, answer), source.rows, tell)
         return {name: values[0] for name, values in columns.items()} if source.single else columns
 

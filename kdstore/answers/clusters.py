@@ -9,6 +9,7 @@ import numpy as np
 from kdstore.answers.delivery import Tell
 from kdstore.common import options
 from kdstore.errors import InputError
+from kdstore.filter.projection import flattened
 from kdstore.filter.selection import Selection
 from kdstore.kernels import calls
 from kdstore.kernels.arguments import FANOUT, LEAF_SIZE, MISSING, NO_SLOT, Sets
@@ -61,7 +62,7 @@ class Clusters:
         cores, borders = [masks.copy() for masks in passing], [np.zeros_like(masks) for masks in passing]
         for number, segment, slab in self._slabs("counting", tell) if self._least > 1 else ():
             regions = leaf_regions(segment, passing[number], slab, self._radius, "all")
-            counts = RangeSearch(scope, self._metric, regions, self._workers).count(enough=self._least)
+            counts = RangeSearch(scope, self._metric, regions, self._workers).count_up_to(self._least)
             cores[number][leaves_of(slab)] = pack_masks(counts >= self._least)
             borders[number][leaves_of(slab)] = pack_masks((counts > 1) & (counts < self._least))
         return cores, borders
@@ -69,7 +70,8 @@ class Clusters:
     def _parents(self, tell: Tell) -> np.ndarray:
         """Return the root of each numbered slot's cluster, or NO_SLOT."""
         segments, (cores, borders) = self._view.segments, self._cores(tell)
-        scope = Scope(segments, list(map(Segment.masked_tree, segments, cores)), sum(map(count_open, cores))).numbered
+        trees = list(map(Segment.masked_tree, segments, cores))
+        scope = flattened(self._view, Scope(segments, trees, sum(map(count_open, cores)))).numbered
         parents, joined = np.full(self._slots, NO_SLOT, np.uint32), np.full(scope.children + FANOUT, NO_SLOT, np.uint32)
         for number, segment, slab in self._slabs("joining", tell):
             slots = segment.open_slots(cores[number], slab) + self._starts[segment]

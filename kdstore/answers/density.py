@@ -10,6 +10,7 @@ from kdstore.answers.values import SlotValues
 from kdstore.common import options
 from kdstore.common.messages import show
 from kdstore.errors import ArgumentError, InputError
+from kdstore.filter.projection import measured_axes
 from kdstore.kernels.arguments import ADD, COSINE, EPANECHNIKOV, EXPONENTIAL, GAUSSIAN, LEAST, LINEAR, STORED, UNIFORM
 from kdstore.tree.build.budget import Budget
 from kdstore.tree.search.folds import Folding, at_roots, fold_ranges, totals_of
@@ -69,7 +70,8 @@ class Density:
         self._total = (
             self._scope.points if weights is None else self._weigh(SlotValues.of(view, weights, "weights", budget))
         )
-        self._log_volume = _log_volume(weighting, view.space.dim) + view.space.dim * math.log(self._bandwidth)
+        dim = len(measured_axes(view))
+        self._log_volume = _log_volume(weighting, dim) + dim * math.log(self._bandwidth)
 
     def _weigh(self, values: SlotValues) -> float:
         """Take the points' weights, and return their sum."""

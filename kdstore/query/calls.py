@@ -63,9 +63,6 @@ class Searches(Handle):
         if (
             axes is None
             and _can_probe(coords, skip_invalid, where, workers)
-            and type(k) is int
-            and type(p) in PLAIN
-            and type(max_distance) in PLAIN
             and type(eps) in PLAIN
             and not eps
             and unique is False
@@ -273,7 +270,7 @@ class Searches(Handle):
 
         `where` filters our points, and `other_where` the other's. `sort` orders by `left`, then `right`.
         """
-        return PairsRequest(*_views(self, other, axes), radius, p, where, other_where, workers, sort).collect()
+        return PairsRequest(*views_along(self, other, axes), radius, p, where, other_where, workers, sort).collect()
 
     def iter_pairs(
         self,
@@ -288,7 +285,7 @@ class Searches(Handle):
         workers: int | None = None,
     ) -> Iterator[Pairs]:
         """Like `pairs`, in pieces of bounded size, each sorted by itself."""
-        return PairsRequest(*_views(self, other, axes), radius, p, where, other_where, workers, sort).stream()
+        return PairsRequest(*views_along(self, other, axes), radius, p, where, other_where, workers, sort).stream()
 
     def classify(
         self,
@@ -365,7 +362,7 @@ def _can_probe(coords: Any, skip_invalid: Any, where: Any, workers: Any) -> bool
     return is_plain(coords, skip_invalid, where, workers) and (where is None or "@" not in where)
 
 
-def _views(index: Searches, other: Searches | None, axes: Axes) -> tuple[View, View | None]:
+def views_along(index: Searches, other: Searches | None, axes: Axes) -> tuple[View, View | None]:
     if other is not None and not isinstance(other, Searches):
         raise InputError(f"other must be an Index, not {type(other).__name__}; build(None, points) makes one")
     return along(index._view, axes), None if other is None else along(other._view, axes)

@@ -9,13 +9,14 @@ import pyarrow.compute as pc
 
 from kdstore.common import options
 from kdstore.common.arrow import from_numpy, null_mask, raw_values, to_numpy
-from kdstore.common.messages import show
 from kdstore.common.pieces import PIECE_BYTES
-from kdstore.errors import InputError
-from kdstore.filter.expressions import Column, without_nan
+from kdstore.filter.expressions import without_nan
+from kdstore.kernels.arguments import INVERSE, STORED, UNIFORM
 from kdstore.query import voting
+from kdstore.query.numbers import floats_of, number_column
 from kdstore.results import Neighbors
 from kdstore.system.limits import require_room
+from kdstore.tree.search.folds import Folded, Folding, fold_nearest
 from kdstore.view import View
 
 
@@ -68,17 +69,12 @@ def classify(
 
 
 def regress(view: View, pieces: Iterable[Neighbors], single: bool, column: str, weights: str) -> np.ndarray:
-    name, weights = view.resolve(column), options.choice("weights", weights, voting.WEIGHTS)
-    if Column(name, view.type_of(name)).kind != "number":
-        kind = view.schema.columns[name]
-        raise InputError(f"regress needs numbers, but {show(name)} holds {kind}; use classify (leave out --regress)")
-    means, is_missing = [np.empty(0)], [np.empty(0, bool)]
+    name = number_column(view, column, "regress", instead="; use classify (leave out --regress)")
+    weighting = INVERSE if options.choice("weights", weights, voting.WEIGHTS) == "distance" else UNIFORM
+    parts = [Folded(np.empty(0), np.empty(0))]
     for near in pieces:
-        values = without_nan(near.arrow_column(name))
-        can_vote = ~null_mask(values).reshape(near.ids.shape)
-        weighted = voting.weigh(near.distances, can_vote, weights)
-        means.append(voting.average(raw_values(values).reshape(near.ids.shape), weighted))
-        is_missing.append(can_vote.sum(axis=1) == 0)
-    result, mask = np.concatenate(means), np.concatenate(is_missing)
-    result = np.ma.MaskedArray(result, mask) if mask.any() else result
-    return result[0] if single else result
+        folding = Folding(weighting, source=STORED, values=floats_of(near.arrow_column(name)))
+        parts.append(fold_nearest(np.ascontiguousarray(near.distances), folding, near._workers or 1))
+    folded = Folded(*map(np.concatenate, zip(*parts, strict=True)))
+    means = folded.means() if folded.weights.all() else np.ma.MaskedArray(folded.means(), folded.weights == 0)
+    return means[0] if single else means

@@ -108,17 +108,23 @@ class RangeRequest:
         sides = (
             (first, second) if skipped is None else (np.where(skipped[:, None], 0.0, own) for own in (first, second))
         )
-        lows, highs, exact = self._view.space.boxes(
+        lows, highs, walls, exact = self._view.space.boxes(
             *(Chunk(np.ascontiguousarray(own), None, row_namer()) for own in sides)
         )
         if skipped is not None:
             lows[skipped] = highs[skipped] = OPEN  # where no point can be
         metric = self._view.space.metric(None)
         if self._join is None:
-            return [Areas(metric, regions_of(lows, highs), exact)]
+            return [Areas(metric, regions_of(lows, highs, walls=walls), exact)]
         starts = itertools.pairwise([0, *itertools.accumulate(len(chunk.points) for chunk in chunks)])
         return [
-            Areas(metric, regions_of(lows[a:b], highs[a:b]), exact, conditions_of(self._join, low, chunk), a)
+            Areas(
+                metric,
+                regions_of(lows[a:b], highs[a:b], walls=walls[a:b]),
+                exact,
+                conditions_of(self._join, low, chunk),
+                a,
+            )
             for chunk, (a, b) in zip(chunks, starts, strict=True)
         ]
 
@@ -133,26 +139,30 @@ class RangeRequest:
 
     def _plan(self, areas: Areas) -> tuple["RangeSearch | WindowSearch", list[Refinement]]:
         """Return a search, and the tests that its hits have yet to pass."""
-        view, selection, queries = self._view, self._selection, len(areas.regions.low)
-        refinements: list[Refinement] = []
-        if exact := areas.exact:
+        view, exact = self._view, areas.exact
+        search, refinements = self._plan_filter(areas)
+        if exact is None or not (isinstance(search, RangeSearch) and search.has_doubts()):
+            return search, refinements
 
-            def is_in_box(first: int, found: Found) -> np.ndarray:
-                points = view.points(view.locate(found.ids, self._workers), len(found.ids))
-                boxes = np.repeat(np.arange(first, first + len(found.offsets) - 1), np.diff(found.offsets))
-                return exact.contain(boxes + areas.first, points)
+        def is_in_box(first: int, found: Found) -> np.ndarray:
+            points = view.points(view.locate(found.ids, self._workers), len(found.ids))
+            boxes = np.repeat(np.arange(first, first + len(found.offsets) - 1), np.diff(found.offsets))
+            return exact.contain(boxes + areas.first, points)
 
-            refinements.append(is_in_box)
+        return search, [is_in_box, *refinements]
+
+    def _plan_filter(self, areas: Areas) -> tuple["RangeSearch | WindowSearch", list[Refinement]]:
+        selection, queries = self._selection, len(areas.regions.low)
         if areas.conditions is not None:
-            return self._plan_join(areas, areas.conditions, refinements)
+            return self._plan_join(areas, areas.conditions)
         if selection.is_cheaper_afterwards(queries):
-            plain = RangeSearch(view.scope, areas.metric, areas.regions, self._workers)
+            plain = RangeSearch(self._view.scope, areas.metric, areas.regions, self._workers)
             if selection.is_cheaper_afterwards(int(plain.count().sum())):
-                return plain, [*refinements, lambda _, found: selection.test_ids(found.ids)]
-        return RangeSearch(selection.scope(queries), areas.metric, areas.regions, self._workers), refinements
+                return plain, [lambda _, found: selection.test_ids(found.ids)]
+        return RangeSearch(selection.scope(queries), areas.metric, areas.regions, self._workers), []
 
     def _plan_join(
-        self, areas: Areas, conditions: "Conditions", refinements: list[Refinement]
+        self, areas: Areas, conditions: "Conditions"
     ) -> tuple["RangeSearch | WindowSearch", list[Refinement]]:
         from kdstore.filter import ranks
         from kdstore.query.windows import WindowSearch
@@ -169,14 +179,14 @@ class RangeRequest:
             windows = ranks.windows_of(conditions, workers)
             search = WindowSearch(self._selection.scope(), metric, regions.low, radii, windows, workers)
             if conditions.beyond_thresholds is None:
-                return search, refinements
+                return search, []
             test = conditions.beyond_thresholds
 
         def suits_query(first: int, found: Found) -> np.ndarray:
             rows = np.repeat(np.arange(first, first + len(found.offsets) - 1), np.diff(found.offsets))
             return conditions.test(test, rows, found.ids, workers)
 
-        return search, [*refinements, suits_query]
+        return search, [suits_query]
 
     def _refined(self, first: int, found: Found, refinements: list[Refinement]) -> Found:
         for refinement in refinements:

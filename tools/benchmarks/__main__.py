@@ -20,6 +20,7 @@ MODULES = (
     "latency",
     "cliffs",
     "sweep",
+    "joins",
     "dropin",
     "answers",
     "commands",

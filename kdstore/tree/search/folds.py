@@ -56,12 +56,17 @@ def fold_lists(offsets: np.ndarray, distances: np.ndarray, folding: Folding, wor
     return Folded(terms.weights, terms.folded)
 
 
+def fold_nearest(distances: np.ndarray, folding: Folding, workers: int) -> Folded:
+    """Do the same for distances of the shape (m, k)."""
+    return fold_lists(np.arange(len(distances) + 1) * distances.shape[1], distances, folding, workers)
+
+
 def totals_of(scope: Scope, masks: list[np.ndarray], values: np.ndarray, fold: int) -> Totals:
     """Fold the `values` of the slots in `masks`, or ones, below each leaf and node of a numbered scope."""
     totals = Totals(np.zeros(scope.children + FANOUT), np.zeros(scope.children + FANOUT))
     for segment, tree, own in zip(scope.segments, scope.trees, masks, strict=True):
-        segment.nodes(slice(None))  # the kernel reads them all
-        call = calls.total_up(tree._replace(leaf_masks=own), fold, values, totals)
+        boxes, _ = segment.nodes(slice(None))  # the kernel reads them all
+        call = calls.total_up(tree._replace(boxes=boxes, leaf_masks=own), fold, values, totals)
         if share_out(lambda call=call: call, tree.root + 1, workers=1, grain=1024):  # type: ignore[misc]
             raise scope.damaged()
     return totals

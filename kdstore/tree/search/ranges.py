@@ -93,7 +93,8 @@ class RangeSearch:
         if not self._is_stored and scope.gains_from_order(self.size):
             regions = regions._replace(order=spatial_order(regions.low, workers))
         self._regions = regions
-        self.has_doubts = False  # whether a run has met a hit that was too near a wall to be sure of
+        self._counts: np.ndarray | None = None
+        self._is_doubtful = False
 
     def run(self, bind: Callable[[Metric, calls.Forest, Regions], Call], hits: int = 0) -> None:
         """Search into a sink. `bind` is called once for each thread."""
@@ -108,16 +109,26 @@ class RangeSearch:
 
             if (outcome := share_out(make_call, self.size, self._workers, grain)) == DAMAGED:
                 raise scope.damaged()
-            self.has_doubts |= outcome == UNUSUAL
+            self._is_doubtful |= outcome == UNUSUAL
 
     def _run(self, hits: Hits) -> None:
         self.run(functools.partial(calls.search_ranges, hits=hits), len(hits.ids))
 
-    def count(self, enough: int = 0) -> np.ndarray:
-        """Return each query's number of hits. Given `enough`, one that has so many may be left short of its total."""
+    def count(self) -> np.ndarray:
+        if self._counts is None:
+            self._counts = self.count_up_to(0)
+        return self._counts
+
+    def count_up_to(self, enough: int) -> np.ndarray:
+        """Count, but stop for a query once it has `enough` hits, unless that is 0."""
         counts = np.zeros(self.size, np.int64)
         self._run(Hits(counts, NO_INTS, NO_INTS, NO_FLOATS, enough))
         return counts
+
+    def has_doubts(self) -> bool:
+        """Return whether any hit is too near a wall to be sure of."""
+        self.count()
+        return self._is_doubtful
 
     def fill(self, found: Found) -> None:
         """Write the hits into `found`, whose offsets come from `count`."""
