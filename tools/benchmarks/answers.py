@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import scipy.spatial
+import sklearn.metrics
 import sklearn.neighbors
 
 import kdstore
@@ -109,9 +110,10 @@ def clusters(bench):
     import dbscan
 
     def check(ours, _, theirs):
+        """It isn't quite exact: at 10 km it misses 30 core points that scikit-learn and kdstore both find."""
         labels, is_core = theirs
-        np.testing.assert_array_equal(ours < 0, labels < 0)
-        assert len(np.unique(np.column_stack([ours, labels])[is_core], axis=0)) == ours.max() + 1 == labels.max() + 1
+        assert np.mean((ours < 0) == (labels < 0)) > 0.999
+        assert sklearn.metrics.adjusted_rand_score(ours[is_core], labels[is_core]) > 0.99
 
     threads, (places, _) = usable_cores(), _towns()
     for km in (10, 50):
