@@ -30,16 +30,44 @@ _INNER: Any = {"_dbg_optnone": True, "no_rewrites": True, "no_cpython_wrapper": 
 _DEBUG_SWITCHES = ("DISABLE_JIT", "DEBUG_JIT", "DEBUGINFO_DEFAULT")
 
 
-class _Unloaded(JITCodeLibrary):
-    """A function's IR. numba would also make machine code of it, with all that it calls, which would never run."""
+# Passes for features that no kernel uses, by name, so that any which a later numba needs are kept.
+_IDLE_PASSES = (
+    "WithLifting",
+    "InlineClosureLikes",
+    "RewriteDynamicRaises",
+    "MakeFunctionToJitFunction",
+    "InlineInlinables",
+    "FindLiterallyCalls",
+    "LiteralUnroll",
+    "LiteralPropagationSubPipelinePass",
+    "NoPythonSupportedFeatureValidation",
+)
 
-    def _finalize_final_module(self) -> None:
-        self._finalize_dynamic_globals()
+
+class _Unloaded(JITCodeLibrary):
+    """A function's IR, as it was emitted. numba would link all that it calls into it, and make machine code of that."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def finalize(self) -> None:
         self._finalized = True
 
     def get_pointer_to_function(self, name: str) -> int:
-        self._ensure_finalized()
         return 0
+
+    def get_llvm_str(self) -> str:
+        """Link each function that this one needs, once."""
+        needed: list[Any] = [self]
+        for library in needed:
+            if isinstance(library, _Unloaded):
+                needed += [callee for callee in dict.fromkeys(library._linking_libraries) if callee not in needed]
+        module = self._final_module.clone()
+        # numba's own come last, since they give only what has been asked for by then.
+        for library in sorted(needed[1:], key=lambda own: not isinstance(own, _Unloaded)):
+            is_ours = isinstance(library, _Unloaded)
+            module.link_in(library._final_module if is_ours else library._get_module_for_linking(), preserve=True)
+        return str(module)
 
 
 class _ToIR(Compiler):
@@ -47,12 +75,20 @@ class _ToIR(Compiler):
         codegen = copy.copy(self.state.targetctx.codegen())
         codegen.set_env = lambda *_: None  # it would write to a variable of the loaded code
         self.state.library = _Unloaded(codegen, self.state.func_id.func_qualname)
-        return super().define_pipelines()
+        pipelines = super().define_pipelines()
+        for pipeline in pipelines:
+            pipeline.passes = [own for own in pipeline.passes if own[0].__name__ not in _IDLE_PASSES]
+            pipeline.finalize()
+        return pipelines
 
 
 def kernel(function: Function) -> Function:
     """Compile `function` into its callers, where `Fixed` arguments fold its branches away."""
-    return numba.njit(pipeline_class=_ToIR, **_OPTIONS, **_INNER)(function)
+    dispatcher = numba.njit(pipeline_class=_ToIR, **_OPTIONS, **_INNER)(function)
+    resolve = dispatcher.get_call_template
+    # numba would compile it again for each constant that it is passed, even one that only starts a loop.
+    dispatcher.get_call_template = lambda arguments, named: resolve(tuple(map(types.unliteral, arguments)), named)
+    return dispatcher
 
 
 @contextlib.contextmanager

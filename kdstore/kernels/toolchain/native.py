@@ -8,8 +8,10 @@ everything that shaped them, and the object file is linked here with llvmlite.
 A kernel is `function(start, stop, *arguments) -> int`. It runs without the GIL.
 """
 
+import contextlib
 import ctypes
 import functools
+import gc
 import importlib.util
 import logging
 import os
@@ -17,7 +19,7 @@ import signal
 import struct
 import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -88,11 +90,24 @@ def _before_first_wait() -> None:
     cache.prune(_cache_folder())
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """numba makes millions of objects, nearly all of which it keeps, and looking for garbage among them is slow."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _assembly(name: str, types: Any) -> str:
     def make() -> bytes:
-        from kdstore.kernels.toolchain.compiler import translate
+        with _without_collecting():
+            from kdstore.kernels.toolchain.compiler import translate
 
-        return zlib.compress(translate(name, types).encode(), level=1)
+            return zlib.compress(translate(name, types).encode(), level=1)
 
     return zlib.decompress(cache.fetch(_cache_file(name, types, ".ir"), make, _is_current)).decode()
 
