@@ -1,33 +1,38 @@
 """`cluster`: DBSCAN, in about four bytes a point beside the labels, however many pairs there are."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from kdstore.answers.delivery import Tell
+from kdstore.answers.neighbourhoods import split_threads
 from kdstore.common import options
 from kdstore.errors import InputError
 from kdstore.filter.projection import flattened
 from kdstore.filter.selection import Selection
 from kdstore.kernels import calls
-from kdstore.kernels.arguments import FANOUT, LEAF_SIZE, MISSING, NO_SLOT, Sets
+from kdstore.kernels.arguments import FANOUT, LEAF_SIZE, NO_SLOT, Sets
 from kdstore.system.limits import require_room
-from kdstore.system.threads import share_out
+from kdstore.system.threads import in_order, share_out
 from kdstore.tree.build.budget import Progress
-from kdstore.tree.masks import count_open, leaves_of, pack_masks
+from kdstore.tree.masks import count_open, leaves_of, pack_masks, unpack_masks
 from kdstore.tree.search import nearest
 from kdstore.tree.search.ranges import RangeSearch, leaf_regions
 from kdstore.tree.search.scope import Scope
 from kdstore.tree.segment import Segment
 from kdstore.view import Held, View
 
-SLAB_SLOTS, SLAB_SHARE = (1 << 14, 1 << 18), 1 / 64  # a slab is this share of the points, between those sizes
+SLAB_SLOTS, SLAB_SHARE = (
+    (1 << 14, 1 << 18),
+    1 / 48,
+)  # the slabs in hand are this share of the points, each between those
+Step = Callable[[int, Segment, slice, int], None]  # takes a segment's number, the segment, a slab of it, and workers
 
 
-def slab_slots(view: View) -> int:
-    return int(np.clip(view.live * SLAB_SHARE, *SLAB_SLOTS))
+def slab_slots(view: View, workers: int = 1) -> int:
+    return int(np.clip(view.live * SLAB_SHARE / workers, *SLAB_SLOTS))
 
 
 class Clusters:
@@ -49,22 +54,31 @@ class Clusters:
             )
         require_room(5 * self._slots, f"the clusters of {view.live:,} points", "a smaller index")
 
-    def _slabs(self, stage: str, tell: Tell) -> Iterator[tuple[int, Segment, slice]]:
-        view = self._view
-        for number, segment in enumerate(view.segments):
-            for slab in segment.slabs(slab_slots(view) * 8 * (segment.dim + 1)):
-                yield number, segment, slab
-                tell(Progress(stage, (self._starts[segment] + slab.stop) * view.live // self._slots, view.live))
+    def _each_slab(self, step: Step, stage: str, tell: Tell) -> None:
+        view, size = self._view, slab_slots(self._view, self._workers)
+        outer, inner = split_threads(self._metric, view.live / size, self._workers)
+        slabs = ((number, own, slab) for number, own in enumerate(view.segments) for slab in own.slabs_of(size))
+
+        def take(part: tuple[int, Segment, slice]) -> int:
+            step(*part, inner)
+            return self._starts[part[1]] + part[2].stop
+
+        for done in in_order(take, slabs, outer):
+            tell(Progress(stage, done * view.live // self._slots, view.live))
 
     def _cores(self, tell: Tell) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Return the leaf masks of the core points, and of those that may be on a border."""
-        passing, scope = self._selection.masks(), self._selection.scope()
+        passing, scope, enough = self._selection.masks(), self._selection.scope(), self._least - 1
         cores, borders = [masks.copy() for masks in passing], [np.zeros_like(masks) for masks in passing]
-        for number, segment, slab in self._slabs("counting", tell) if self._least > 1 else ():
-            regions = leaf_regions(segment, passing[number], slab, self._radius, "all")
-            counts = RangeSearch(scope, self._metric, regions, self._workers).count_up_to(self._least)
-            cores[number][leaves_of(slab)] = pack_masks(counts >= self._least)
-            borders[number][leaves_of(slab)] = pack_masks((counts > 1) & (counts < self._least))
+
+        def count(number: int, segment: Segment, slab: slice, workers: int) -> None:
+            regions = leaf_regions(segment, passing[number], slab, self._radius, "others")
+            others = RangeSearch(scope, self._metric, regions, workers).count_up_to(enough)
+            cores[number][leaves_of(slab)] = pack_masks(others >= enough)
+            borders[number][leaves_of(slab)] = pack_masks((others > 0) & (others < enough))
+
+        if enough:
+            self._each_slab(count, "counting", tell)
         return cores, borders
 
     def _parents(self, tell: Tell) -> np.ndarray:
@@ -72,21 +86,23 @@ class Clusters:
         segments, (cores, borders) = self._view.segments, self._cores(tell)
         trees = list(map(Segment.masked_tree, segments, cores))
         scope = flattened(self._view, Scope(segments, trees, sum(map(count_open, cores)))).numbered
-        parents, joined = np.full(self._slots, NO_SLOT, np.uint32), np.full(scope.children + FANOUT, NO_SLOT, np.uint32)
-        for number, segment, slab in self._slabs("joining", tell):
-            slots = segment.open_slots(cores[number], slab) + self._starts[segment]
-            parents[slots] = slots
-            regions = leaf_regions(segment, cores[number], slab, self._radius, "earlier")
-            join = functools.partial(calls.join_ranges, sets=Sets(parents, joined, scope.trees[number].leaf_base))
-            RangeSearch(scope.only(range(number + 1)), self._metric, regions, self._workers).run(join)
-
+        earlier = [scope.only(range(number + 1)) for number in range(len(trees))]
+        parents, joined = np.arange(self._slots, dtype=np.uint32), np.full(scope.children + FANOUT, NO_SLOT, np.uint32)
         wanted = nearest.wanted_for(self._view.space.dim, 1, self._radius, 0)
-        for number, segment, slab in self._slabs("bordering", tell) if any(map(np.any, borders)) else ():
-            slots = segment.open_slots(borders[number], slab)
-            ids = nearest.search(scope, self._metric, wanted, segment.points_at(slots), self._workers)[1][:, 0]
-            slots, ids = slots[ids != MISSING] + self._starts[segment], ids[ids != MISSING]
-            for held in self._view.locate(ids, self._workers):
-                parents[slots[held.positions]] = held.slots + self._starts[held.segment]
+
+        def join(number: int, segment: Segment, slab: slice, workers: int) -> None:
+            regions = leaf_regions(segment, cores[number], slab, self._radius, "earlier")
+            bind = functools.partial(calls.join_ranges, sets=Sets(parents, joined, scope.trees[number].leaf_base))
+            RangeSearch(earlier[number], self._metric, regions, workers).run(bind)
+
+            own = parents[self._starts[segment] :]
+            own[slab][~unpack_masks(cores[number][leaves_of(slab)])] = NO_SLOT
+            if len(slots := segment.open_slots(borders[number], slab)):
+                ids = nearest.search(scope, self._metric, wanted, segment.points_at(slots), workers)[1][:, 0]
+                for held in self._view.locate(ids, workers):
+                    own[slots[held.positions]] = held.slots + self._starts[held.segment]
+
+        self._each_slab(join, "joining", tell)
         flatten = calls.flatten_sets(parents)
         share_out(lambda: flatten, self._slots, workers=1, grain=1 << 16)
         return parents

@@ -46,6 +46,14 @@ class Lists(NamedTuple):
 Answer = Callable[[Balls | Lists], Columns]
 
 
+def split_threads(metric: Metric, rounds: float, workers: int) -> tuple[int, int]:
+    """Return how many threads take rounds of their own, and how many share each round.
+
+    In a few dimensions a small round is soon done, and much of its work lies between the kernels.
+    """
+    return (workers, 1) if metric.dim <= 3 and rounds > 2 * workers else (1, workers)
+
+
 class Neighbourhoods:
     def __init__(
         self, view: View, k: Any, radius: Any, p: Any, where: Any, workers: Any, include_self: Any = True
@@ -93,10 +101,10 @@ class Neighbourhoods:
         """Yield the answers for the live points, in the order of their slots."""
         view, scope = self.view, self.selection.scope()
         metric = view.space.metric(self._p, scope.tiny)
-        # Short lists are quick to find, and then most of the work is between the kernels. So each thread takes rounds.
-        takes_turns = self.k is not None and metric.dim <= 3 and view.live * self.k > 4 * CACHED_NEIGHBOURS
-        outer, inner = (self.workers, 1) if takes_turns else (1, self.workers)
-        size = (CACHED_NEIGHBOURS if takes_turns else ROUND_NEIGHBOURS) // self.k if self.k else ROUND_QUERIES
+        outer, inner, size = 1, self.workers, ROUND_QUERIES
+        if self.k is not None:
+            outer, inner = split_threads(metric, view.live * self.k / CACHED_NEIGHBOURS, self.workers)
+            size = min((CACHED_NEIGHBOURS if inner == 1 else ROUND_NEIGHBOURS) // self.k, size)
 
         def work(part: tuple[Segment, np.ndarray, slice]) -> tuple[Held, Columns]:
             segment, passing, slab = part
@@ -114,7 +122,7 @@ class Neighbourhoods:
         parts = (
             (segment, passing, slab)
             for segment, passing in zip(view.segments, self.selection.masks(), strict=True)
-            for slab in segment.slabs(min(size, ROUND_QUERIES) * 8 * (segment.dim + 1))
+            for slab in segment.slabs_of(size)
         )
         return in_order(work, parts, outer)
 

@@ -43,7 +43,7 @@ def thin(view: View, radius: Any, p: Any, where: Any, workers: Any, tell: Tell) 
     ids, done = np.empty(count, np.int64), 0
     for segment, kept in zip(view.segments, masks, strict=True):
         first = done
-        for slab in segment.slabs(step * 8 * (segment.dim + 1)):
+        for slab in segment.slabs_of(step):
             own = segment.ids_at(segment.open_slots(kept, slab))
             ids[done : done + len(own)] = own
             done += len(own)

@@ -48,7 +48,7 @@ class Stage(NamedTuple):
 
 
 @kernel
-def unsatisfied(tree: Tree, node: int, team: Team, members: int, stage: Stage) -> int:
+def unsatisfied(tree: Tree, node: int, members: int, stage: Stage) -> int:
     if stage.hits.enough:
         return members & bits(load(stage.counts, 0, TEAM) < stage.hits.enough)
     return 0 if stage.is_full[0] else members

@@ -4,7 +4,7 @@ A *team* is up to 32 consecutive queries, which go down the tree together. Each 
 touch it. That costs no more than separate walks where the members are far apart, and where they are close its loops are
 long enough to be predicted. A sink is a tuple of state, and four functions, whose last argument is that tuple:
 
-- `screen(tree, node, team, members)` returns the members that still want a node;
+- `screen(tree, node, members)` returns the members that still want a node;
 - `take_whole(metric, tree, node, team, member, children)` settles some children without a visit, and returns them;
 - `take_leaf(metric, tree, leaf, team, member, slots, measures)` takes one member's hits in a leaf, perhaps none;
 - `finish(metric, team)` writes a team's answers, and readies the sink for the next. It returns 0, or DAMAGED.
@@ -128,6 +128,29 @@ def common_top(metric: Metric, tree: Tree, low: Array, high: Array, limit: float
 
 
 @kernel
+def visit_leaves(
+    metric: Metric, tree: Tree, team: Team, own_leaf: int, visits: Array, listed: int, take_leaf: Any, sink: Any
+) -> int:
+    """Each of `visits` is a leaf, and in its low bits, a member. Returns 0, or UNUSUAL."""
+    regions, outcome = team.regions, 0
+    for visit in range(listed):
+        leaf, member = visits[visit] >> LEAF_BITS, visits[visit] & TEAM - 1
+        span, slots = span_of(metric, team, member, leaf_points(tree, metric.dim, leaf)), open_slots(tree, leaf)
+        slots &= ~((leaf == own_leaf) * (1 if regions.finds_later else -1) << member)
+        if metric.norm != BOX:
+            measures = leaf_measures(metric, span.low, span.target)
+            slots &= bits(measures <= team.limits[member])
+        elif present(regions.walls):
+            measures, row = repeat(0.0, LEAF_SIZE), team.rows[member]
+            slots, is_doubtful = slots_within_walls(at(regions.walls, row * WALL_FIELDS), span.target, slots)
+            outcome |= UNUSUAL * is_doubtful
+        else:
+            measures, slots = repeat(0.0, LEAF_SIZE), slots & box_slots(metric.dim, span)
+        take_leaf(metric, tree, leaf, team, member, slots, measures, sink)
+    return outcome
+
+
+@kernel
 def walk(
     metric: Metric,
     tree: Tree,
@@ -146,15 +169,30 @@ def walk(
     nodes, crews, visits = local(np.int64, STACK), local(np.int64, STACK), local(np.int64, VISITS)
     choices = local(np.uint8, TEAM)
     nodes[0], crews[0], waiting, listed, outcome = top, team.members, 1, 0, 0
-    while waiting:
+    is_home_first = patience == EAGER and own_leaf >= 0
+    if is_home_first:
+        # Their own leaf tells the most. Then the last goes ahead alone, and the rest may need little of what it did.
+        store_packed(visits, 0, lane_numbers(TEAM) | own_leaf << LEAF_BITS, team.members)
+        listed = count_bits(team.members)
+        scout = 1 << (visits[listed - 1] & TEAM - 1)
+        nodes[1], crews[0], crews[1], waiting = top, team.members ^ scout, scout, 2
+    while waiting or listed:
+        if listed > patience or not waiting:
+            outcome |= visit_leaves(metric, tree, team, own_leaf, visits, listed, take_leaf, sink)
+            listed = 0
+            continue
         waiting -= 1
         node = nodes[waiting]
         note_node(tree, node)
         first, is_twig = child_of(tree, node, 0)
         if first == DAMAGED:
             return DAMAGED
-        members, own_lane = screen(tree, node, team, crews[waiting], sink), lane_towards(tree, node, own_leaf)
+        members = screen(tree, node, crews[waiting], sink)
+        if not members:
+            continue
+        own_lane = lane_towards(tree, node, own_leaf)
         allowed = open_children(tree, node) & (ALL_CHILDREN if regions.finds_later else (2 << own_lane) - 1)
+        allowed &= ~((is_home_first & is_twig) << own_lane)
         boxes, chosen = node_boxes(tree.boxes, metric.dim, node), 0
         present_children = (1 << min((tree.leaves if is_twig else node) - first, FANOUT)) - 1
         store(choices, 0, repeat(np.uint8(0), TEAM))
@@ -180,24 +218,6 @@ def walk(
             for line in range(6):
                 prefetch(address(node_boxes(tree.boxes, metric.dim, first + lane)) + line * CACHE_LINE)
             prefetch(at(tree.links, (first + lane) * LINK_FIELDS))
-        if listed <= patience and waiting:
-            continue
-
-        for visit in range(listed):
-            leaf, member = visits[visit] >> LEAF_BITS, visits[visit] & TEAM - 1
-            span, slots = span_of(metric, team, member, leaf_points(tree, metric.dim, leaf)), open_slots(tree, leaf)
-            slots &= ~((leaf == own_leaf) * (1 if regions.finds_later else -1) << member)
-            if metric.norm != BOX:
-                measures = leaf_measures(metric, span.low, span.target)
-                slots &= bits(measures <= team.limits[member])
-            elif present(regions.walls):
-                measures, row = repeat(0.0, LEAF_SIZE), team.rows[member]
-                slots, is_doubtful = slots_within_walls(at(regions.walls, row * WALL_FIELDS), span.target, slots)
-                outcome |= UNUSUAL * is_doubtful
-            else:
-                measures, slots = repeat(0.0, LEAF_SIZE), slots & box_slots(metric.dim, span)
-            take_leaf(metric, tree, leaf, team, member, slots, measures, sink)
-        listed = 0
     return outcome
 
 
@@ -257,7 +277,7 @@ def search(
 
 
 @kernel
-def screen_none(tree: Tree, node: int, team: Team, members: int, sink: Any) -> int:
+def screen_none(tree: Tree, node: int, members: int, sink: Any) -> int:
     return members
 
 

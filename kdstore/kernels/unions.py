@@ -37,15 +37,8 @@ def root_of(parents: Array, slot: int) -> int:
 
 
 @kernel
-def own_leaf(team: Team, sets: Sets) -> int:
-    return sets.leaf_base + team.own_leaf
-
-
-@kernel
-def unjoined(tree: Tree, node: int, team: Team, members: int, joiner: Joiner) -> int:
+def unjoined(tree: Tree, node: int, members: int, joiner: Joiner) -> int:
     parents, joined, _ = joiner.sets
-    if joiner.roots[0] < 0:  # a new team
-        store(joiner.roots, 0, lane_numbers(TEAM) + own_leaf(team, joiner.sets) * LEAF_SIZE)
     if joined[tree.node_base + node] != NO_SLOT:
         root = root_of(parents, to_int(joined[tree.node_base + node]))
         store(joiner.child_roots, 0, repeat(root, FANOUT))
@@ -91,7 +84,7 @@ def join_leaf(
 @kernel
 def note_if_one_set(metric: Metric, team: Team, joiner: Joiner) -> int:
     parents, joined, _ = joiner.sets
-    leaf, waiting, common = own_leaf(team, joiner.sets), team.members, -1
+    leaf, waiting, common = joiner.sets.leaf_base + team.own_leaf, team.members, -1
     while waiting:
         slot = leaf * LEAF_SIZE + first_bit(waiting)
         waiting &= waiting - 1
@@ -99,7 +92,8 @@ def note_if_one_set(metric: Metric, team: Team, joiner: Joiner) -> int:
         if root != slot:
             parents[slot] = root
         common = root if common < 0 or common == root else NO_SLOT
-    joined[leaf], joiner.roots[0] = (NO_SLOT if common < 0 else common), -1
+    joined[leaf] = NO_SLOT if common < 0 else common
+    store(joiner.roots, 0, lane_numbers(TEAM) + (leaf + 1) * LEAF_SIZE)
     return 0
 
 
@@ -107,7 +101,7 @@ def note_if_one_set(metric: Metric, team: Team, joiner: Joiner) -> int:
 def join_ranges(start: int, stop: int, metric: Metric, forest: Array, trees: int, regions: Regions, sets: Sets) -> int:
     """The queries are whole stored leaves, with every slot that is open in the trees."""
     joiner = Joiner(sets, local(np.int64, TEAM), local(np.int64, FANOUT))
-    joiner.roots[0] = -1
+    store(joiner.roots, 0, lane_numbers(TEAM) + ((sets.leaf_base + regions.own_leaf) * LEAF_SIZE + start))
     return search(
         start, stop, metric, forest, trees, regions, EAGER, unjoined, already_joined, join_leaf, note_if_one_set, joiner
     )

@@ -224,6 +224,10 @@ class Segment:
             for leaves in cuts(sizes.reshape(-1, LEAF_SIZE).sum(axis=1), nbytes):
                 yield slice(start + leaves.start * LEAF_SIZE, start + leaves.stop * LEAF_SIZE)
 
+    def slabs_of(self, slots: int) -> Iterator[slice]:
+        """Yield slabs of about so many slots."""
+        return self.slabs(slots * 8 * (self.dim + 1))
+
     def rows(self, masks: np.ndarray, keys: Mapping[str, "ColumnKey"], nbytes: float) -> Iterator[Rows]:
         """Yield the slots in `masks` in leaf order, with those columns."""
         for slab in self.slabs(nbytes, keys.values()):
