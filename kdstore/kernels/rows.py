@@ -21,9 +21,10 @@ from kdstore.kernels.metric import Span, child_gaps, distance_of, key_of
 from kdstore.kernels.sorting import precedes
 from kdstore.kernels.toolchain.compiler import kernel
 from kdstore.kernels.toolchain.memory import at, local, prefetch, to_int
-from kdstore.kernels.toolchain.simd import smallest
+from kdstore.kernels.toolchain.simd import bits, load, smallest
 
 INTERLEAVE = 16
+ALL_ROWS = 2**INTERLEAVE - 1
 
 
 @kernel
@@ -83,18 +84,32 @@ def grid_cells(start: int, stop: int, dim: int, points: Array, grid: Grid, cells
 
 
 @kernel
+def run_at(keys: Array, row: int, stop: int) -> int:
+    """Return INTERLEAVE if so many rows share a key, or else 1. One by one, each would wait for the last's count."""
+    is_run = row & (INTERLEAVE - 1) == 0 and row + INTERLEAVE <= stop
+    return INTERLEAVE if is_run and bits(load(keys, row, INTERLEAVE) == keys[row]) == ALL_ROWS else 1
+
+
+@kernel
 def count_keys(start: int, stop: int, keys: Array, counts: Array) -> int:
-    for row in range(start, stop):
-        counts[keys[row]] += 1
+    row = start
+    while row < stop:
+        run = run_at(keys, row, stop)
+        counts[keys[row]] += run
+        row += run
     return 0
 
 
 @kernel
 def place_rows(start: int, stop: int, keys: Array, cursors: Array, order: Array) -> int:
     """The second half of a counting sort: write each row's number at its key's cursor."""
-    for row in range(start, stop):
-        position = cursors[keys[row]]
-        order[position], cursors[keys[row]] = row, position + 1
+    row = start
+    while row < stop:
+        position, run = cursors[keys[row]], run_at(keys, row, stop)
+        cursors[keys[row]], order[position] = position + run, row
+        for step in range(1, INTERLEAVE if run > 1 else 1):
+            order[position + step] = row + step
+        row += run
     return 0
 
 

@@ -62,7 +62,7 @@ class Searches(Handle):
         view = self._view
         if (
             axes is None
-            and _can_probe(coords, skip_invalid, where, workers)
+            and is_plain(coords, skip_invalid, where, workers)
             and type(eps) in PLAIN
             and not eps
             and unique is False
@@ -139,10 +139,10 @@ class Searches(Handle):
         workers: int | None = None,
     ) -> Matches:
         """Find the points within `radius`, one value or one per query. `sort` orders by distance, then id."""
-        if axes is None and _can_probe(coords, skip_invalid, where, workers):
+        if axes is None and is_plain(coords, skip_invalid, where, workers):
             found = answer_ball(self._view, points, radius, p, where, counts=False, sort=sort)
             if found is not None:
-                return found._read_with(workers)
+                return found if workers is None else found._read_with(workers)
         view = along(self._view, axes)
         request = RangeRequest(view, where, workers, sort)
         source = request.centres(points, coords, radius, skip_invalid)
@@ -182,7 +182,7 @@ class Searches(Handle):
         workers: int | None = None,
     ) -> np.ndarray:
         """Count the points within `radius` of each query."""
-        if axes is None and _can_probe(coords, skip_invalid, where, workers):
+        if axes is None and is_plain(coords, skip_invalid, where, workers):
             found = answer_ball(self._view, points, radius, p, where, counts=True)
             if found is not None:
                 return found
@@ -204,10 +204,10 @@ class Searches(Handle):
         workers: int | None = None,
     ) -> Matches:
         """Find the points in one box or many. `inf` leaves a side open, and `sort` orders by id."""
-        if axes is None and _can_probe(coords, skip_invalid, where, workers):
+        if axes is None and is_plain(coords, skip_invalid, where, workers):
             found = answer_box(self._view, low, high, where, counts=False, sort=sort)
             if found is not None:
-                return found._read_with(workers)
+                return found if workers is None else found._read_with(workers)
         view = along(self._view, axes)
         request = RangeRequest(view, where, workers, sort)
         lows = request.corners(low, coords, skip_invalid)
@@ -245,7 +245,7 @@ class Searches(Handle):
         workers: int | None = None,
     ) -> np.ndarray:
         """Count the points in each box."""
-        if axes is None and _can_probe(coords, skip_invalid, where, workers):
+        if axes is None and is_plain(coords, skip_invalid, where, workers):
             found = answer_box(self._view, low, high, where, counts=True)
             if found is not None:
                 return found
@@ -356,10 +356,6 @@ class Searches(Handle):
 def _in_pieces(results: Iterable[Result], queries: QueryTable | None = None) -> Iterator[Result]:
     """Cut results that are bounded in hits into pieces that are bounded in bytes, whichever columns are read."""
     return (piece for result in results for piece in result._asked_by(queries).pieces())
-
-
-def _can_probe(coords: Any, skip_invalid: Any, where: Any, workers: Any) -> bool:
-    return is_plain(coords, skip_invalid, where, workers) and (where is None or "@" not in where)
 
 
 def views_along(index: Searches, other: Searches | None, axes: Axes) -> tuple[View, View | None]:

@@ -30,7 +30,7 @@ PLAIN = _INTS | {float, np.float64, np.float32, np.float16}
 def is_plain(coords: Any, skip_invalid: Any, where: Any, workers: Any) -> bool:
     """Return whether the arguments that all queries share are valid, and of kinds that a probe takes."""
     return (
-        (where is None or type(where) is str)
+        (where is None or (type(where) is str and "@" not in where))
         and coords is None
         and type(skip_invalid) is bool
         and (workers is None or (type(workers) is int and (workers > 0 or workers == -1)))

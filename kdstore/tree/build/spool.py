@@ -10,6 +10,7 @@ import numpy as np
 from kdstore.system.threads import in_order
 from kdstore.tree.build.budget import Budget
 from kdstore.tree.build.spill import Shelf
+from kdstore.tree.masks import union
 from kdstore.tree.rows import Rows, cut, join
 
 Result = TypeVar("Result")
@@ -68,7 +69,7 @@ class Spool(contextlib.AbstractContextManager["Spool"]):
         if not self._samples:
             self._rate = min(2 * SAMPLE_PER_BUCKET / self.budget.bucket_rows(rows.nbytes / rows.size), MOST_SAMPLED)
         chosen = self._random.integers(rows.size, size=self._random.binomial(rows.size, self._rate))
-        self._samples.append(rows._replace(columns=None).take(np.unique(chosen)))
+        self._samples.append(rows._replace(columns=None).take(union([chosen])))
         self._sample_bytes += self._samples[-1].nbytes
         while self._sample_bytes > max(self.budget.memory * SAMPLE_SHARE, SAMPLE_FLOOR):
             sample = join(self._samples)
