@@ -1,6 +1,7 @@
 """What the files in tests/data were made from. They stand for users' stored work, so this must never change."""
 
 import numpy as np
+import pyarrow as pa
 from storage_checks import every_type, labelled
 
 PERIOD = [16.0, np.inf]
@@ -33,3 +34,28 @@ def training_set():
     """Return features, and a label for each row."""
     table = labelled(range(120))
     return np.column_stack([table["x"], table["y"]]), np.array(["oak", "ash", "elm"])[table["number"] % 3]
+
+
+SURVEY_IDS, SURVEY_SYSTEM = [range(9000), range(9000, 9040)], "EPSG:32633"  # enough for page checksums
+
+
+def survey(ids):
+    """Return `labelled` without its names, in map coordinates, and with columns that are stored in compact forms."""
+    table, ids = labelled(ids), np.asarray(ids)
+    place = {"x": table["x"] + 500_000, "y": table["y"] + 5_000_000}
+    return place | {"number": table["number"], "tile": np.array(["a", "b"])[ids % 2], "spare": np.zeros(len(ids), "u1")}
+
+
+def update_survey(index):
+    """Leave a patch, a column that is replaced whole, a new one, and a dropped one."""
+    index.update({"tile": "patched"}, [5, 9001])
+    index.update({"number": -np.delete(np.arange(9040), DELETES)})
+    index.update({"height": 1.5}, where="id < 100")
+    index.drop_columns("spare")
+
+
+def updated_survey(ids):
+    table, ids = survey(ids), np.asarray(ids)
+    del table["spare"]
+    tiles = np.where(np.isin(ids, [5, 9001]), "patched", table["tile"])
+    return table | {"number": -ids, "tile": tiles, "height": pa.array(np.full(len(ids), 1.5), mask=ids >= 100)}

@@ -17,6 +17,7 @@ import kdstore
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 METRICS = {"flat": {}, "earth": {"sphere": brute.EARTH_RADIUS}, "periodic": {"period": samples.PERIOD}}
 QUERY = [15.3, 4.56]
+in_each_format = pytest.mark.parametrize("version", [1, 2])
 
 
 @pytest.fixture(autouse=True)
@@ -34,9 +35,10 @@ def assert_nearest(found, rows, **metric):
     assert found.ids.tolist() == ids[0].tolist() and found.distances == pytest.approx(distances[0], rel=1e-9)
 
 
+@in_each_format
 @pytest.mark.parametrize("name", samples.INDEXES)
-def test_an_index_opens_whole_and_can_be_changed(name):
-    path, (make, commits, options) = f"format1_{name}.h5", samples.INDEXES[name]
+def test_an_index_opens_whole_and_can_be_changed(version, name):
+    path, (make, commits, options) = f"format{version}_{name}.h5", samples.INDEXES[name]
     rows, index = expected(live(commits), make), kdstore.open(path, "r+")
     assert stored(path) == plain_contents(path) == rows
     info = index.info()
@@ -49,8 +51,19 @@ def test_an_index_opens_whole_and_can_be_changed(name):
     assert stored(path) == plain_contents(path) == rows
 
 
-def test_a_pickled_index_and_its_results_load():
-    index, records, near, matches, pairs = pickle.loads(Path("format1_index.pickle").read_bytes())
+def test_updated_columns_and_a_reference_system_open_whole():
+    path, rows = "format2_updated.h5", expected(live(samples.SURVEY_IDS), samples.updated_survey)
+    index = kdstore.open(path, "r+")
+    assert stored(path) == plain_contents(path) == rows
+    assert (index.crs.to_string(), index.info()["unit"]) == (samples.SURVEY_SYSTEM, "metre")
+    assert index.nearest([5e5, 5e6], 3, where="tile == 'patched'").found.sum() == 2
+    index.rebalance()
+    assert stored(path) == plain_contents(path) == rows
+
+
+@in_each_format
+def test_a_pickled_index_and_its_results_load(version):
+    index, records, near, matches, pairs = pickle.loads(Path(f"format{version}_index.pickle").read_bytes())
     rows = expected(live(samples.PICKLED_IDS))
     index.verify()
     assert contents(index) == rows
@@ -64,7 +77,7 @@ def test_a_pickled_index_and_its_results_load():
     assert stored("saved.h5") == plain_contents("saved.h5") == rows
 
 
-@pytest.mark.parametrize("name", ["format1_estimator.joblib", "format1_model.joblib"])
+@pytest.mark.parametrize("name", ["format1_estimator.joblib", "format1_model.joblib", "format2_estimator.joblib"])
 def test_a_dumped_estimator_predicts_and_learns(name):
     model, (points, labels) = joblib.load(name), samples.training_set()
     assert model.kneighbors(points + 0.1)[1].tolist() == brute.nearest(points, points + 0.1, 3)[1].tolist()
@@ -72,9 +85,9 @@ def test_a_dumped_estimator_predicts_and_learns(name):
     assert model.partial_fit([[99, 99]], ["yew"]).predict([[98, 98]]).tolist() == ["yew"]
 
 
-@pytest.mark.parametrize("is_pickled", [False, True])
-def test_a_dask_set_opens_whole(is_pickled):
-    sharded = kdstore.dask.open("format1_shards")
+@pytest.mark.parametrize(("version", "is_pickled"), [(1, False), (1, True), (2, False)])
+def test_a_dask_set_opens_whole(version, is_pickled):
+    sharded = kdstore.dask.open(f"format{version}_shards")
     if is_pickled:
         sharded = pickle.loads(Path("format1_shards.pickle").read_bytes())
     rows, query = expected(samples.SHARDED_IDS, samples.on_earth), {"lat": QUERY[0], "lon": QUERY[1]}

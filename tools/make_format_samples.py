@@ -31,6 +31,10 @@ def grown(path, make, commits, options):
     return index
 
 
+def updated(path):
+    samples.update_survey(grown(path, samples.survey, samples.SURVEY_IDS, {"crs": samples.SURVEY_SYSTEM}))
+
+
 def pickled_index(path):
     index = grown(None, labelled, samples.PICKLED_IDS, {})
     results = [index.get([1, 2]), index.nearest([5, 5], 3), index.within([5, 5], 2, sort=True), index.pairs(0.6)]
@@ -49,6 +53,7 @@ def dask_set(path):
 def main():
     makers = {f"{name}.h5": lambda path, how=how: grown(path, *how) for name, how in samples.INDEXES.items()}
     makers |= {"index.pickle": pickled_index, "estimator.joblib": dumped_estimator, "shards": dask_set}
+    makers["updated.h5"] = updated
     for name, make in makers.items():
         path = TESTS / "data" / f"format{FORMAT_VERSION}_{name}"
         if not path.exists():
