@@ -171,3 +171,18 @@ def test_coordinates_are_matched_by_name_or_by_a_mapping():
 def test_what_would_be_a_guess_or_off_the_globe_is_refused(ask, message):
     with pytest.raises(kdstore.InputError, match=message):
         ask(kdstore.build(None, named([[1, 2]])))
+
+
+@pytest.mark.parametrize("spread", [1e-5, 0.5, 12.0])
+def test_regional_data_are_found_from_the_far_side(rng, spread):
+    points = rng.uniform(-spread, spread, (6000, 2))[rng.integers(6000, size=6000)] + [48, 11]
+    world = grow(rng, points, table=lambda rows: {"lat": points[rows, 0], "lon": points[rows, 1]})
+    queries = rng.normal(0, 1, (60, 2)) * np.repeat([spread, 5, 12], 20)[:, None] + [-48, -169]
+    given, metric = {"lat": queries[:, 0], "lon": queries[:, 1]}, {"sphere": brute.EARTH_RADIUS}
+
+    found = world.index.nearest(given, 7)
+
+    assert_neighbors(found, world, queries, 7, **metric)
+    radii = found.distances[:, -1]
+    matches = world.index.within(given, radii, sort=True)
+    assert matches.ids[matches.offsets[:-1, None] + np.arange(7)].tolist() == found.ids.tolist()

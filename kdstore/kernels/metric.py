@@ -39,6 +39,7 @@ from kdstore.kernels.toolchain.simd import (
     maximum,
     minimum,
     reinterpret,
+    repeat,
     square_root,
     store,
     where,
@@ -53,6 +54,7 @@ CHORD_STEP = 16  # a key on the sphere is a multiple of this many units in the l
 # Near the antipode the chord hardly changes with the angle. Past this squared chord the key is instead
 # HALF_TURN less the chord to the antipode, which carries on from it and stays precise.
 FAR_SIDE = 3.99
+UNIT_ERROR = 1e-14  # more than the rounding error of a squared chord
 HALF_TURN = math.sqrt(FAR_SIDE) + math.sqrt(4 - FAR_SIDE)
 
 SHORT_CHORD = 0.25  # up to here, ARC_SERIES in its square gives 2 * asin(chord / 2) / chord - 1, to the last place
@@ -154,9 +156,27 @@ def leaf_measures(metric: Metric, query: Array, leaf: Array) -> Lanes:
 
 
 @kernel
+def far_side_gaps(span: Span, gaps: Lanes) -> Lanes:
+    """Tighten gaps on the far side of the sphere, by how far from the antipode each box reaches.
+
+    There the chord changes slowly along the surface, while a box's corners dip below it, so plain gaps prune little.
+    """
+    opposite = repeat(0.0, FANOUT)
+    for axis in range(3):  # rounded as in `leaf_measures`
+        low, high = load(span.target, axis * 2 * FANOUT, FANOUT), load(span.target, (axis * 2 + 1) * FANOUT, FANOUT)
+        step = maximum(absolute(low + span.low[axis]), absolute(high + span.high[axis]))
+        opposite = opposite + step * step
+    # For unit vectors, the squared chords to a point and to its antipode add up to 4.
+    gaps, key = maximum(4 - UNIT_ERROR - opposite, gaps), HALF_TURN - square_root(opposite)
+    return where(gaps > FAR_SIDE, maximum(key * key, gaps), gaps)
+
+
+@kernel
 def child_gaps(metric: Metric, span: Span) -> Lanes:
     """Return a lower bound on the measures in each child's box: infinite for an absent child."""
     gaps = measure(metric, span, near_offset)
+    if metric.norm == SPHERE and not bits(gaps <= 2.0):
+        return far_side_gaps(span, gaps)
     if metric.norm == GENERAL:
         # `power` isn't strictly monotonic, so back off. A box that is one point needs no margin,
         # and must have none for ties to be pruned among duplicates.

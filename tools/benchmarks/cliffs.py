@@ -60,26 +60,40 @@ def flat_points(bench):
         bench.race(ONE_POINT, f"in_box, {space}", 1, ours, {"SciPy": theirs}, _same_ids)
 
 
-def _places(count, seed):
-    """Return latitudes, longitudes and unit vectors, spread evenly over the globe."""
-    vectors = np.random.default_rng(seed).normal(size=(count, 3))
-    vectors /= np.linalg.norm(vectors, axis=1)[:, None]
-    return np.degrees(np.arcsin(vectors[:, 2])), np.degrees(np.arctan2(vectors[:, 1], vectors[:, 0])), vectors
-
-
 def earth_points(bench):
     """SciPy gets unit vectors and a chord, made beforehand."""
     if not bench.wants(f"{ONE_POINT} on earth, cliffs"):
         return
-    (lat, lon, vectors), (*degrees, their_queries) = _places(bench.size(1_000_000), 0), _places(2000, 1)
-    index, tree = bench.stored({"lat": lat, "lon": lon}, "earth.h5"), cKDTree(vectors)
-    queries = [{"lat": up, "lon": around} for up, around in np.transpose(degrees).tolist()]
+    degrees, asked = inputs.globe(bench.size(1_000_000)), inputs.globe(2000, seed=1)
+    (lat, lon), their_queries = degrees.T.copy(), inputs.unit_vectors(asked)
+    index, tree = bench.stored({"lat": lat, "lon": lon}, "earth.h5"), cKDTree(inputs.unit_vectors(degrees))
+    queries = [{"lat": up, "lon": around} for up, around in asked.tolist()]
     chord = 2 * np.sin(50_000 / EARTH_RADIUS / 2)
     _race_points(bench, "earth", index, queries, 50_000, tree, list(their_queries), chord)
 
     ours = functools.partial(index.count_in_box, {"lat": -90, "lon": -180}, {"lat": 90, "lon": 180}, workers=1)
     peers = {"NumPy": lambda: np.count_nonzero((lat >= -90) & (lat <= 90) & (lon >= -180) & (lon <= 180))}
     bench.race("cliffs", "count_in_box of the whole globe", 1, ours, peers, _same_counts)
+
+
+def antipode(bench):
+    if not bench.wants("cliffs"):
+        return
+    degrees, asked = (
+        inputs.uniform(bench.size(1_000_000), 2) * 5 + [45, 10],
+        inputs.uniform(200, 2, seed=1) * 5 + [-50, -170],
+    )
+    index, tree = bench.stored({"lat": degrees[:, 0], "lon": degrees[:, 1]}), cKDTree(inputs.unit_vectors(degrees))
+    ours = functools.partial(index.nearest, {"lat": asked[:, 0], "lon": asked[:, 1]}, workers=1)
+    peers = {"SciPy": functools.partial(tree.query, inputs.unit_vectors(asked))}
+    bench.race(
+        "cliffs",
+        "200 queries near the antipode",
+        1,
+        ours,
+        peers,
+        lambda found, _, theirs: np.testing.assert_equal(found.ids[:, 0], theirs[1]),
+    )
 
 
 def filters_and_deletes(bench):
@@ -130,4 +144,4 @@ def small_appends(bench):
         bench.figure(f"file after {commits} unmerged one-point appends", index.info()["file_bytes"] / 1e6, "MB")
 
 
-SUITES = {"cliffs": [flat_points, earth_points, filters_and_deletes, long_list, small_appends]}
+SUITES = {"cliffs": [flat_points, earth_points, antipode, filters_and_deletes, long_list, small_appends]}
