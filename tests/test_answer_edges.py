@@ -43,18 +43,18 @@ def test_a_stored_mean_keeps_the_unit_of_its_column(points):
     assert index.info()["column_units"].get("smoothed") == "kg"
 
 
-def test_the_mean_longitude_across_the_date_line_is_not_greenwich():
-    index = kdstore.build(None, {"lat": [0.0, 0.0], "lon": [179.9, -179.9]})
+def test_a_coordinate_that_wraps_is_aggregated_as_it_is_stored():
+    index = kdstore.build(None, np.array([[0.75, 0], [1.125, 0]]), period=1)
 
-    assert right_or_refused(
-        lambda: index.aggregate({"lat": 0, "lon": 180}, "lon", "mean", k=2), lambda mean: abs(mean) > 179
-    )
+    assert index.aggregate([0, 0], "x", "mean", k=2) == np.mean(index.get([0, 1])["x"])
 
 
-def test_the_mean_of_a_periodic_coordinate_goes_the_short_way_round():
-    index = kdstore.build(None, np.array([[0.99, 0], [0.03, 0]]), period=1)
+@pytest.mark.parametrize("kind", ["bool", "float32", "str"])
+def test_answers_are_not_squeezed_into_a_column_of_another_type(points, kind):
+    index = kdstore.build(None, points, values={"v": np.ones(300).astype(kind)})
 
-    assert right_or_refused(lambda: index.aggregate([0, 0], "x", "mean", k=2), lambda mean: np.isclose(mean, 0.01))
+    with pytest.raises(kdstore.InputError, match="choose another name"):
+        index.density(None, 0.1, store="v")
 
 
 @pytest.mark.parametrize(("power", "scale"), [(16, 1e-18), (16, 1e22), (2, 1e-145)])

@@ -1,6 +1,7 @@
 """`aggregate`: one number from the values in each neighbourhood."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,12 +17,12 @@ from kdstore.kernels.arguments import ADD, DISTANCES, GREATEST, INVERSE, LEAST, 
 from kdstore.query.numbers import floats_by_id
 from kdstore.query.voting import WEIGHTS
 from kdstore.tree.build.budget import Budget
-from kdstore.tree.search.folds import Folded, Folding, fold_lists, fold_nearest, fold_ranges, totals_of
+from kdstore.tree.search.folds import Folded, Folding, fold_lists, fold_nearest, fold_ranges
 from kdstore.tree.search.ranges import RangeSearch
 
 FOLDS = {"count": ADD, "sum": ADD, "mean": ADD, "min": LEAST, "max": GREATEST, "std": ADD}
 WEIGHTED = ("sum", "mean", "std")
-MAX_POWER = 16  # so that the weight of any distance up to 1e19 is more than 0
+MAX_POWER = 16  # so that weights stay in range for distances from 1e-17 to 1e19 times the points' extent
 WHOLE_FLOATS = 2.0**53
 Folder = Callable[[Folding], Folded]
 
@@ -41,6 +42,18 @@ class Aggregate:
             self._values = SlotValues.of(near.view, column, "aggregate", budget)
         weighting = INVERSE if is_weighted and power else UNIFORM
         self._folding = Folding(weighting, power, STORED if self._values else DISTANCES, FOLDS[how])
+        if weighting == INVERSE and how != "sum" and near.view.live:
+            # Only their ratios count, so weights are measured by the points' extent, which keeps them in range.
+            self._folding = self._folding._replace(length=2.0 ** math.frexp(near.view.scope.extent)[1])
+
+    @property
+    def unit(self) -> str | None:
+        view = self._near.view
+        if self._how == "count" or (self._how == "sum" and self._folding.weighting == INVERSE):
+            return None
+        if self._values is None:
+            return view.space.unit
+        return view.about.meaning.named_units(view.space.name, view.space.axes).get(self._values.name)
 
     def __call__(self, near: Balls | Lists) -> Columns:
         if isinstance(near, Balls) and self._how == "count" and not self._values:
@@ -91,8 +104,5 @@ class Aggregate:
         if values:
             folding = folding._replace(values=values.array(view))
         if values and folding.weighting == UNIFORM:
-            if (totals := values.derived.get((scope, folding.fold))) is None:
-                totals = totals_of(scope, selection.masks(), folding.values, folding.fold)
-                values.derived = {(scope, folding.fold): totals}
-            folding = folding._replace(totals=totals)
+            folding = folding._replace(totals=values.totals(view, scope, selection, folding.fold))
         return functools.partial(fold_ranges, search), folding

@@ -21,6 +21,7 @@ from kdstore.answers.pair_counts import count_pairs, edges_of
 from kdstore.answers.shapes import LocalShape, feature_names, normal_axes, shapes_of
 from kdstore.answers.thinning import thin
 from kdstore.changes.calls import Callback, Changes, with_progress
+from kdstore.changes.new_values import NewValues
 from kdstore.common.messages import show
 from kdstore.errors import ArgumentError, InputError
 from kdstore.filter.projection import along
@@ -108,7 +109,7 @@ class Answers(Searches, Changes):
         progress: Callback = None,
     ) -> Any:
         """Return a `LocalShape`, from each neighbourhood's covariance. `store` lists which of its features to keep."""
-        axes = normal_axes(self._view.space)
+        axes = normal_axes(self._view)
 
         def plan(view: View) -> tuple[Neighbourhoods, Answer]:
             near = Neighbourhoods(view, k, radius, p, where, workers, include_self)
@@ -163,11 +164,12 @@ class Answers(Searches, Changes):
         if store is not None:
             name = _column_name(store)
 
-            def work(view: View) -> tuple[delivery.Pieces, Columns]:
+            def work(view: View) -> NewValues:
                 labels = Clusters(along(view, axes), radius, min_points, p, where, workers).labels(tell)
-                return ((held, {name: own}) for held, own in labels), {name: np.empty(0, label_type(view))}
+                pieces = ((held, {name: own}) for held, own in labels)
+                return delivery.as_new_values(view, pieces, {name: np.empty(0, label_type(view))})
 
-            return self._store_pieces(work, lambda columns: columns, progress)
+            return self._store_pieces(work, progress)
         view = self._view
         labels, done = np.empty(view.live, label_type(view)), 0
         for _, own in Clusters(along(view, axes), radius, min_points, p, where, workers).labels(tell):
@@ -213,22 +215,23 @@ class Answers(Searches, Changes):
         if points is not None:
             raise InputError("store is for the stored points, which points=None asks about")
 
-        def work(view: View) -> tuple[delivery.Pieces, Columns]:
+        def work(view: View) -> NewValues:
             near, answer = plan(view)
-            return delivery.told(near.of_stored(answer), view, self._teller(progress)), near.nowhere(answer)
+            pieces = delivery.told(near.of_stored(answer), view, self._teller(progress))
+            unit = answer.unit if isinstance(answer, Aggregate) else None
+            return delivery.as_new_values(
+                view, ((held, named(own)) for held, own in pieces), named(near.nowhere(answer)), unit
+            )
 
-        return self._store_pieces(work, named, progress)
+        return self._store_pieces(work, progress)
 
-    def _store_pieces(
-        self, work: Callable[[View], tuple[delivery.Pieces, Columns]], named: Naming, progress: Callback
-    ) -> int:
+    def _store_pieces(self, work: Callable[[View], NewValues], progress: Callback) -> int:
         """Work on the newest commit, under the writer's lock, so that the answers belong to the rows that get them."""
         tell = self._teller(progress)
         # An update sorts pieces as they come, and two stages can't share one progress bar.
         budget = self._budget._replace(progress=lambda step: None if step.stage == "sorting" else tell(step))
         with self._changing(progress) as (transaction, _):
-            view = transaction.seeing_all()
-            return transaction.update(delivery.as_new_values(view, *work(view), named), None, budget)
+            return transaction.update(work(transaction.seeing_all()), None, budget)
 
 
 def _column_name(store: Any) -> str:

@@ -24,10 +24,8 @@ from kdstore.tree.search.scope import Scope
 from kdstore.tree.segment import Segment
 from kdstore.view import Held, View
 
-SLAB_SLOTS, SLAB_SHARE = (
-    (1 << 14, 1 << 18),
-    1 / 48,
-)  # the slabs in hand are this share of the points, each between those
+SLAB_SHARE = 1 / 48  # of the points, for all the slabs in hand
+SLAB_SLOTS = 1 << 14, 1 << 18  # the least and the most in one
 Step = Callable[[int, Segment, slice, int], None]  # takes a segment's number, the segment, a slab of it, and workers
 
 

@@ -7,6 +7,10 @@ import numpy as np
 
 from kdstore.answers.neighbourhoods import Columns
 from kdstore.changes.new_values import NewValues
+from kdstore.common.messages import show
+from kdstore.common.names import find
+from kdstore.common.units import factor
+from kdstore.errors import InputError
 from kdstore.system.limits import require_room
 from kdstore.tree.build.budget import Progress
 from kdstore.view import Held, View
@@ -74,11 +78,27 @@ def _whole_rows(values: np.ndarray) -> np.ndarray:
     return values if values.ndim == 1 else values.view(f"V{values.itemsize * values.shape[1]}")[:, 0]
 
 
-def as_new_values(view: View, pieces: Pieces, empty: Columns, named: Callable[[Columns], Columns]) -> NewValues:
-    """`named` turns answers into the columns to store."""
+def as_new_values(view: View, pieces: Pieces, empty: Columns, unit: str | None = None) -> NewValues:
+    """`empty` has the columns to store, with no rows."""
+    for name in empty:
+        _require_suitable(view, find(name, view.columns), unit)
 
     def tables() -> Iterator[tuple[list[Held], "pa.Table"]]:
-        yield [], table_of(named(empty))  # so that a bad name is refused before any work
-        yield from (([held], table_of(named(columns))) for held, columns in pieces if len(held.slots))
+        yield [], table_of(empty)  # so that a bad name is refused before any work
+        yield from (([held], table_of(columns)) for held, columns in pieces if len(held.slots))
 
-    return NewValues(tables(), view.live, units={})
+    return NewValues(tables(), view.live, units=dict.fromkeys(empty, unit) if unit else {})
+
+
+def _require_suitable(view: View, column: str | None, unit: str | None) -> None:
+    """Refuse to write over a column that would round the answers, or give them another meaning."""
+    if column is None:
+        return
+    kind, declared = view.schema.columns[column], (view.schema.column_units or {}).get(column)
+    if kind != "float64" and "int" not in kind:  # integers take whole answers, and the update refuses others
+        fault = f"holds {kind}"
+    elif declared and not (unit and factor(declared, unit) == 1):
+        fault = f"is in {show(declared)}"
+    else:
+        return
+    raise InputError(f"the column {show(column)} {fault}, unlike these answers; choose another name, or drop it first")

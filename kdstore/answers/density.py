@@ -13,7 +13,7 @@ from kdstore.errors import ArgumentError, InputError
 from kdstore.filter.projection import measured_axes
 from kdstore.kernels.arguments import ADD, COSINE, EPANECHNIKOV, EXPONENTIAL, GAUSSIAN, LEAST, LINEAR, STORED, UNIFORM
 from kdstore.tree.build.budget import Budget
-from kdstore.tree.search.folds import Folding, at_roots, fold_ranges, totals_of
+from kdstore.tree.search.folds import Folding, at_roots, fold_ranges
 from kdstore.tree.search.ranges import RangeSearch
 from kdstore.view import View
 
@@ -75,15 +75,12 @@ class Density:
 
     def _weigh(self, values: SlotValues) -> float:
         """Take the points' weights, and return their sum."""
-        scope, masks, array = self._scope, self.near.selection.masks(), values.array(self.near.view)
-        if (totals := values.derived.get((scope, "weights"))) is None:
-            totals = totals_of(scope, masks, array, ADD)
-            least = at_roots(scope, totals_of(scope, masks, array, LEAST)).min(initial=0)
-            if least < 0 or not np.isfinite(at_roots(scope, totals).sum()):
-                found = f"{least:g}" if least < 0 else "an infinite sum"
-                raise InputError(f"weights must be finite and not negative, but {show(values.name)} has {found}")
-            values.derived = {(scope, "weights"): totals}
-        self._folding = self._folding._replace(source=STORED, values=array)
+        view, scope = self.near.view, self._scope
+        totals, lowest = (values.totals(view, scope, self.near.selection, fold) for fold in (ADD, LEAST))
+        if (least := at_roots(scope, lowest).min(initial=0)) < 0 or not np.isfinite(at_roots(scope, totals).sum()):
+            found = f"{least:g}" if least < 0 else "an infinite sum"
+            raise InputError(f"weights must be finite and not negative, but {show(values.name)} has {found}")
+        self._folding = self._folding._replace(source=STORED, values=values.array(view))
         if self._folding.weighting == UNIFORM:
             self._folding = self._folding._replace(totals=totals)
         return float(at_roots(scope, totals).sum())

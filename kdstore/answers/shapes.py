@@ -12,8 +12,7 @@ from kdstore.answers.neighbourhoods import Balls, Columns, Lists, Neighbourhoods
 from kdstore.common import options
 from kdstore.errors import ArgumentError, InputError, import_extra
 from kdstore.kernels import calls
-from kdstore.kernels.arguments import MOMENT_FIELDS, Moments
-from kdstore.space import Space
+from kdstore.kernels.arguments import MOMENT_FIELDS, SMALLEST_ORDINARY, Moments
 from kdstore.system.threads import share_out
 from kdstore.tree.search.ranges import RangeSearch
 from kdstore.view import View
@@ -86,7 +85,11 @@ def feature_names(features: Any, argument: str) -> list[str]:
     return [options.choice(argument, feature, FEATURES) for feature in listed]
 
 
-def normal_axes(space: Space) -> tuple[str, ...]:
+def normal_axes(view: View) -> tuple[str, ...]:
+    """Return the names of a normal's components, if the index can have shapes."""
+    space = view.space
+    if view.scope.tiny and 0 < view.scope.extent < SMALLEST_ORDINARY:
+        raise InputError(f"the points span only {view.scope.extent:g}, so their covariance is too small for a float")
     if space.dim not in (2, 3):
         raise InputError(f"local_shape is for 2 or 3 dimensions, but the index has {space.dim}")
     return tuple(space.axes if space.coordinate_columns else "xyz"[: space.dim])

@@ -6,31 +6,46 @@ from typing import Any
 
 import numpy as np
 
+from kdstore.common.messages import show
 from kdstore.common.pieces import PIECE_BYTES
+from kdstore.errors import InputError
+from kdstore.filter.selection import Selection
+from kdstore.kernels.arguments import Totals
 from kdstore.query.numbers import floats_of, number_column
 from kdstore.system import disk
 from kdstore.system.mapping import FileMap
 from kdstore.tree.build.budget import Budget
+from kdstore.tree.search.folds import totals_of
+from kdstore.tree.search.scope import Scope
 from kdstore.view import View
 
-KEPT_SHARE = 1 / 4  # of the budget. A larger column goes to a nameless file
+KEPT = 3  # columns for each commit, and sets of totals for each column
+KEPT_SHARE = 1 / 8  # of the budget. A larger column goes to a nameless file
 
 
 class SlotValues:
-    """The values are read when they are first needed. A commit keeps the last column that was used."""
+    """The values are read when they are first needed. A commit keeps the last few columns that were used."""
 
     def __init__(self, name: str, budget: Budget) -> None:
         self.name, self._budget = name, budget
         self._array: np.ndarray | None = None
-        self.derived: dict[Any, Any] = {}  # for what is worked out from them
+        self._totals: dict[tuple[Scope, int], Totals] = {}
         self.looked_up = 0  # values that callers have read one by one instead
 
     @classmethod
     def of(cls, view: View, column: Any, purpose: str, budget: Budget) -> "SlotValues":
-        name, kept = number_column(view, column, purpose), view.cache.get("values")
-        if kept is None or kept.name != name:
-            kept = view.cache["values"] = cls(name, budget)
-        return kept
+        if not isinstance(column, str):
+            raise InputError(f"{purpose} needs the name of a column, not {show(column)}; update can store one")
+        name, kept = number_column(view, column, purpose), view.cache.get("values", {})
+        values = kept.get(name) or cls(name, budget)
+        view.cache["values"] = _with_newest(kept, name, values)
+        return values
+
+    def totals(self, view: View, scope: Scope, selection: Selection, fold: int) -> Totals:
+        """`scope` is the selection's, numbered."""
+        totals = self._totals.get((scope, fold)) or totals_of(scope, selection.masks(), self.array(view), fold)
+        self._totals = _with_newest(self._totals, (scope, fold), totals)
+        return totals
 
     @property
     def is_read(self) -> bool:
@@ -66,3 +81,8 @@ class SlotValues:
                 for start, values in pieces:
                     disk.write(file.fileno(), np.ascontiguousarray(values), 8 * start)
                 return FileMap(file.fileno(), 0, 8 * count).view(0, (count,), "f8")
+
+
+def _with_newest(kept: dict[Any, Any], key: Any, value: Any) -> dict[Any, Any]:
+    """Return a new dict, for other threads' sake."""
+    return dict([*(item for item in kept.items() if item[0] != key), (key, value)][-KEPT:])

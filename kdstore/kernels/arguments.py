@@ -277,6 +277,7 @@ class Terms(NamedTuple):
 
     weighting: int
     parameter: float  # the power of an INVERSE weighting, or the bandwidth of those after it
+    length: float  # INVERSE weights are powers of this over the distance
     source: int  # of the values
     fold: int  # only ADD takes weights
     values: Array  # if STORED: one for each numbered slot, or for each entry of some lists; NaN is none

@@ -1,7 +1,7 @@
 """The sink behind `local_shape`: the count, and the sums of offsets and of their products, in two or three dimensions.
 
-Offsets are taken from the query, since the squares of map coordinates would cancel. On the sphere they are projected
-onto the plane that touches it there.
+Offsets are taken from a neighbourhood's first point, since the squares of map coordinates would cancel. On the sphere
+they are projected onto the plane that touches it at the query.
 """
 
 import math
@@ -25,12 +25,14 @@ from kdstore.kernels.toolchain.simd import (
     minimum,
     pick,
     repeat,
+    smallest,
     store,
     total,
     where,
 )
 
-TALLY = 8 * MOMENT_FIELDS
+CENTRE = 8 * MOMENT_FIELDS  # a query's tally is a vector of eight for each field, and then its first point
+TALLY = CENTRE + 8
 TALLIES = TEAM * TALLY
 
 
@@ -40,21 +42,23 @@ class Gatherer(NamedTuple):
 
 
 @kernel
-def signed_offset(metric: Metric, axis: int, values: Lanes, centre: Array) -> Lanes:
-    offset = values - centre[axis]
-    if metric.periodic:
-        period = metric.period[axis]
-        offset = where(offset > period / 2, offset - period, where(offset < -period / 2, offset + period, offset))
-    return scaled(metric, axis, offset)
+def offsets_along(metric: Metric, axis: int, values: Lanes, query: Array, tally: Array, chosen: int) -> Lanes:
+    if metric.periodic:  # take the copy that is nearest the query
+        period, offset = metric.period[axis], values - query[axis]
+        values = where(offset > period / 2, values - period, where(offset < -period / 2, values + period, values))
+    if not tally[0]:
+        tally[CENTRE + axis] = smallest(keep(values, chosen & -chosen, np.inf))
+    return scaled(metric, axis, values - tally[CENTRE + axis])
 
 
 @kernel
 def add_moments(
-    metric: Metric, moments: Moments, tally: Array, query: Array, centre: Array, chosen: int, points: tuple[Lanes, ...]
+    metric: Metric, moments: Moments, tally: Array, query: Array, chosen: int, points: tuple[Lanes, ...]
 ) -> None:
     """In two dimensions the last of `points` isn't used."""
-    x, y = signed_offset(metric, 0, points[0], centre), signed_offset(metric, 1, points[1], centre)
-    z = signed_offset(metric, metric.dim - 1, points[2], centre)
+    x = offsets_along(metric, 0, points[0], query, tally, chosen)
+    y = offsets_along(metric, 1, points[1], query, tally, chosen)
+    z = offsets_along(metric, 2, points[2], query, tally, chosen) if metric.dim == 3 else y
     if metric.norm == SPHERE:
         ring = math.sqrt(query[0] * query[0] + query[1] * query[1])
         cosine, sine = (query[0] / ring, query[1] / ring) if ring else (1.0, 0.0)
@@ -93,7 +97,7 @@ def gather_leaf(
             load(own, LEAF_SIZE, LEAF_SIZE),
             load(own, (metric.dim - 1) * LEAF_SIZE, LEAF_SIZE),
         )
-        add_moments(metric, gatherer.moments, at(gatherer.tallies, member * TALLY), query, query, slots, points)
+        add_moments(metric, gatherer.moments, at(gatherer.tallies, member * TALLY), query, slots, points)
 
 
 @kernel
@@ -121,14 +125,13 @@ def moments_of_lists(
 ) -> int:
     """Each query has `k` of `points`, nearest first. Those that are missing are NaN."""
     tally = local(np.float64, TALLY)
-    store(tally, 0, repeat(0.0, TALLY))
+    store(tally, 0, repeat(0.0, CENTRE))
     for row in range(start, stop):
         query, own = at(queries, row * metric.dim), at(points, row * k * metric.dim)
-        centre = query if metric.periodic else own  # the query may be far from them all
         for first in range(0, k, 8):
             ranks = lane_numbers(8) + first
             places = minimum(ranks, k - 1) * metric.dim
             x, y, z = pick(own, places), pick(own, places + 1), pick(own, places + (metric.dim - 1))
-            add_moments(metric, moments, tally, query, centre, bits(ranks < k) & bits(x == x), (x, y, z))
+            add_moments(metric, moments, tally, query, bits(ranks < k) & bits(x == x), (x, y, z))
         write_row(moments, row, tally)
     return 0

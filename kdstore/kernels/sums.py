@@ -63,7 +63,7 @@ SINE_SERIES = tuple((-1) ** n * (math.pi / 2) ** (2 * n + 1) / math.factorial(2 
 class Folder(NamedTuple):
     terms: Terms
     tallies: Array
-    closest: float  # 1 / distance from which an INVERSE weight is HEAVIEST
+    closest: float  # the ratio from which an INVERSE weight is HEAVIEST
 
 
 @kernel
@@ -123,7 +123,7 @@ def absorb(
         fold_into(terms.fold, tally, values, chosen)
         return
     if terms.weighting == INVERSE:
-        nearness = minimum(1.0 / distances, folder.closest)
+        nearness = minimum(terms.length / distances, folder.closest)
         exact = chosen & bits(nearness == folder.closest)
         tally[EXACT_WEIGHT] += count_bits(exact)
         add_to(tally, EXACT_VALUE, keep(values, exact, 0.0))

@@ -159,8 +159,9 @@ def densities(bench):
         return
     places, _ = _towns()
     sets = [("towns as a plane", np.column_stack(list(places.values())), 0.25), *((*own, 0.3) for own in _scans(bench))]
+    sets.append(("uniform 2-D, 200k, wide", inputs.uniform(bench.size(200_000), 2), 0.1))
     for name, points, bandwidth in sets:
-        queries = points[:: len(points) // bench.size(10_000)] + bandwidth / 10
+        queries = points[:: len(points) // bench.size(1000 if "wide" in name else 10_000)] + bandwidth / 10
         for kernel, rtol in [("gaussian", 1e-6), ("gaussian", 1e-2), ("epanechnikov", 1e-6)]:
             model = sklearn.neighbors.KernelDensity(bandwidth=bandwidth, kernel=kernel, rtol=rtol)
             peers = {

@@ -24,9 +24,10 @@ class Folding(NamedTuple):
     values: np.ndarray = NO_FLOATS
     totals: Totals = NO_TOTALS
     centres: np.ndarray = NO_FLOATS
+    length: float = 1.0
 
     def terms(self, queries: int) -> Terms:
-        kinds = Fixed(self.weighting), float(self.parameter), Fixed(self.source), Fixed(self.fold)
+        kinds = Fixed(self.weighting), float(self.parameter), self.length, Fixed(self.source), Fixed(self.fold)
         return Terms(*kinds, self.values, self.totals, self.centres, np.zeros(queries), np.zeros(queries))
 
 
