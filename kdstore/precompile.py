@@ -1,6 +1,7 @@
 """`compile`, which does small examples of ordinary work, so that their kernels are in the cache when needed."""
 
 import functools
+import itertools
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kdstore.answers.aggregates import FOLDS
 from kdstore.changes.calls import Callback
 from kdstore.errors import InputError
 from kdstore.index import Index, Path, build, open
@@ -78,7 +80,7 @@ class _Example:
         yield self._build
         for k in CLASSES_OF_K:
             yield functools.partial(self._nearest, k)
-        yield from (self._ranges, self._columns, self._change)
+        yield from (self._ranges, self._columns, self._joins, self._answers, self._change)
 
     def _rows(self, rows: int | slice, shift: float = 0) -> dict[str, Any]:
         return dict(zip(self._kind.names, self._points[rows].T + shift, strict=True))
@@ -128,12 +130,48 @@ class _Example:
             _ = index.get([0, 1]).points, index.bounds
             index.verify()
 
+    def _joins(self) -> None:
+        with open(self._path) as index:
+            for rows in (slice(1), slice(BATCH)):
+                queries = self._rows(rows) | {"number": np.arange(POINTS)[rows]}
+                index.nearest(queries, max_distance=0.001, unique=True)
+                kinds: list[dict[str, Any]] = [{"where": "number >= @number"}]
+                if self._kind.space == "flat" and index.dim > 1:
+                    kinds.append({"axes": list(self._kind.names[: min(index.dim - 1, 2)])})
+                for options in kinds:
+                    for k in CLASSES_OF_K:
+                        index.nearest(queries, k, **options)
+                    index.within(queries, 0.001, **options)
+                    index.count_within(queries, 0.001, **options)
+
+    def _answers(self) -> None:
+        neighbourhoods: list[dict[str, Any]] = [{"radius": 0.001}, *({"k": k} for k in CLASSES_OF_K)]
+        with open(self._path) as index:
+            for points in (self._rows(0), self._rows(slice(BATCH)), None):
+                for near in neighbourhoods:
+                    index.aggregate(points, "distance", "mean", **near)
+                    if index.dim in (2, 3):
+                        index.local_shape(points, **near)
+            batch = self._rows(slice(BATCH))
+            for points, near in itertools.product((self._rows(0), batch), neighbourhoods[:2]):
+                for how in FOLDS:
+                    index.aggregate(points, "size", how, **near)
+                index.aggregate(points, "size", "mean", weights="distance", **near)
+            for weights in (None, "size"):
+                index.density(batch, 0.001, weights=weights)
+                index.count_pairs([0, 0.0005, 0.001], weights=weights)
+            spacing = float(np.median(index.nearest(batch, 3).distances[:, -1]))  # so that clusters have borders
+            for min_points in (1, 3):
+                index.cluster(spacing, min_points)
+            index.thin(spacing)
+
     def _change(self) -> None:
         with open(self._path, "r+") as index:
             index.append(self._rows(slice(BATCH)), values=self._values(BATCH))
             index.delete([0, 1])
             index.delete(where="number == 2")
             index.update({"size": 1.0, "label": "ash"}, ids=[3, 4])
+            index.cluster(0.001, store="cluster")
         self._nearest(1)
         self._ranges()
         with open(self._path, "r+") as index:

@@ -86,7 +86,7 @@ def test_a_wrong_example_is_caught(block, tmp_path):
 
 def test_the_command_reference_has_every_command_and_option_and_no_others():
     reference = (ROOT / "docs" / "cli.md").read_text(encoding="utf-8")
-    usages = dict(re.findall(r"(?ms)^### (\w+)\n+```text\n(.*?)```", reference))
+    usages = dict(re.findall(r"(?ms)^### ([\w-]+)\n+```text\n(.*?)```", reference))
     explained = " ".join(re.findall(r"(?m)^\| (`-.*?) \|", reference))
 
     text_options = " ".join(re.findall(r"(?m)^\| (`-.*?) \|", reference.split("## Text options")[1].split("\n## ")[0]))

@@ -228,6 +228,21 @@ for queries in (points[0], points[:100], points):
 index.self_nearest(10)
 index.pairs(0.01)
 kdstore.build(None, points).nearest(points)
+asked = {"x": points[:, 0], "y": points[:, 1], "z": points[:, 2], "height": np.ones(len(points))}
+for options in ({"where": "height >= @height"}, {"axes": ["x", "y"]}):
+    index.nearest(asked, 3, **options)
+    index.within(asked, 0.01, **options)
+index.nearest(points, max_distance=0.01, unique=True)
+for queries in (points[0], points, None):
+    for near in ({"k": 8}, {"k": 16}, {"radius": 0.02}):
+        index.aggregate(queries, "height", "max", **near)
+        index.aggregate(queries, "distance", "mean", **near)
+        index.local_shape(queries, **near)
+    index.density(queries, 0.005)
+index.aggregate(None, "distance", "mean", k=8, include_self=False, store="spacing")
+index.count_pairs([0, 0.01, 0.02])
+index.cluster(0.02, 5)
+index.thin(0.02)
 print("done")
 """
     kdstore.build(tmp_path / "index.h5", rng.random((100_000, 3))).close()

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import kdstore
-from kdstore.cli import changing, compiling, inspecting, predicting, searching
+from kdstore.cli import answering, changing, compiling, inspecting, predicting, searching
 from kdstore.cli.console import listening
 from kdstore.cli.failures import failures_reported
 
@@ -41,6 +41,12 @@ class _Program(click.Group):
         searching.box,
         searching.pairs,
         predicting.predict,
+        answering.aggregate,
+        answering.density,
+        answering.shape,
+        answering.count_pairs,
+        answering.cluster,
+        answering.thin,
         inspecting.info,
         inspecting.verify,
         inspecting.export,

@@ -108,11 +108,15 @@ def tree(path: str, depth: int) -> None:
 @arguments.norm
 @click.option("--axes", type=arguments.NAMES, help="The two coordinates to draw, by name or by number from 0.")
 @click.option("--depth", type=int, metavar="N", help="Levels of the partition to draw.")
+@click.option("--color", "--colour", metavar="COLUMN", help="Colour the points by this column or coordinate.")
+@click.option("--categorical/--continuous", default=None, help="A legend or a colour bar.  [default: by the column]")
 @arguments.quiet
 def plot(path: str, output: str, point: Point | None, axes: list[str] | None, **options: Any) -> None:
     """Draw the points, the tree's partition and a query."""
     from kdstore.plot import save
 
+    is_stated = options["categorical"] is not None
+    arguments.only_with("--color", options["color"], {"--categorical or --continuous": is_stated})
     refuse_overwriting(output, path)
     index = kdstore.open(path)
     if point is not None:

@@ -28,15 +28,22 @@ def plot(
     axes: Any = None,
     depth: int | None = None,
     ax: "Axes | None" = None,
+    *,
+    color: str | None = None,
+    categorical: bool | None = None,
 ) -> "Axes":
     """Draw the points and the tree's splits on `ax`, or on a new figure, and return the Axes.
 
     With a `point`, also draw its `k` nearest neighbours and the `p`-norm ball that holds them, zooming in if
     the ball would be too small to see. `axes` is the two coordinates to show, by name or number. `depth` is
     that of the deepest nodes whose splits are drawn. A large index is drawn from a sample and its upper nodes.
+
+    `color` names a column or a coordinate to colour the points by. Splits are then drawn only with a `depth`.
+    Text, bools, cluster labels and a few whole numbers get a legend, and the rest a colour bar, unless
+    `categorical` says which. Missing values, and the category -1, are grey.
     """
     import_extra("matplotlib", "plot")
-    scene = compose(index, point, k, p, axes, depth)
+    scene = compose(index, point, k, p, axes, depth, color, categorical)
     if ax is None:
         ax = import_extra("matplotlib.pyplot", "plot").figure(**_FIGURE).add_subplot()
     draw(scene, ax)

@@ -1,9 +1,13 @@
-"""Puts a scene on matplotlib Axes. Each kind of artist has a `gid`: points, splits, ball, neighbors or query."""
+"""Puts a scene on matplotlib Axes.
+
+Each kind of artist has a `gid`: points, splits, ball, neighbors or query, and with a coloring, grey and categories.
+"""
 
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kdstore.plot.coloring import PLAIN, draw_colored
 from kdstore.plot.scene import Query, Scene
 
 if TYPE_CHECKING:
@@ -13,7 +17,6 @@ MOST_LABELS = {1: 12, 2: 32}  # points that are labelled with their ids, on a li
 MOST_STRETCH = 6  # a picture longer than this for its width is not drawn to scale
 _SEGMENT_COLORS = ("#1f6fb2", "#2a9d5c", "#8a55b5", "#8c6d31", "#17a2b0")
 _QUERY_COLOR = "#d9480f"
-_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # a "$" in a column's name is only a "$"
 
 
 def draw(scene: Scene, ax: "Axes") -> None:
@@ -35,15 +38,11 @@ def _draw_points(scene: Scene, ax: "Axes") -> None:
     spots, rows = _in_view(scene, scene.points)
     size = float(np.clip(4000 / max(len(spots), 1), 1.2, 24))
     is_dense = len(spots) > 2000
-    ax.scatter(
-        spots[:, 0],
-        spots[:, 1],
-        size,
-        color="0.6" if is_dense else "0.3",
-        linewidths=0,
-        gid="points",
-        rasterized=is_dense,
-    )
+    style: dict[str, Any] = {"linewidths": 0, "rasterized": is_dense}
+    if scene.coloring is None:
+        ax.scatter(spots[:, 0], spots[:, 1], size, color="0.6" if is_dense else "0.3", gid="points", **style)
+    else:
+        draw_colored(scene.coloring, spots, rows, ax, s=min(3 * size, 36), **style)
     if len(scene.points) <= MOST_LABELS[len(scene.chart.shown)]:
         for spot, number in zip(spots, scene.ids[rows], strict=True):
             ax.annotate(str(number), spot, xytext=(5, 5), textcoords="offset points", fontsize=9, color="0.3")
@@ -96,12 +95,12 @@ def _draw_frame(scene: Scene, ax: "Axes") -> None:
     ax.set_xlim(*limits[:, 0])
     ax.set_ylim(*limits[:, 1])
     ax.set_title(scene.title, fontsize=11, pad=6 if scene.query is None else 22)
-    ax.set_xlabel(chart.labels[0], **_PLAIN)
+    ax.set_xlabel(chart.labels[0], **PLAIN)
     if len(chart.labels) == 1:
         ax.set_yticks([])
         ax.set_box_aspect(0.3)
         return
-    ax.set_ylabel(chart.labels[1], **_PLAIN)
+    ax.set_ylabel(chart.labels[1], **PLAIN)
     if chart.space.name == "sky":  # seen from inside, so east is on the left
         (ax.yaxis if chart.shown[0] else ax.xaxis).set_inverted(True)
     (width, height), aspect = limits[1] - limits[0], chart.aspect(limits)

@@ -12,11 +12,13 @@ from kdstore.common.messages import counted
 from kdstore.errors import InputError
 from kdstore.index import Index
 from kdstore.plot.charts import Chart, chart_for
+from kdstore.plot.coloring import Coloring, coloring_of
 from kdstore.reading import read_queries
 from kdstore.results import Records
 from kdstore.tree.outline import Node, outline
 
 SAMPLE = 20_000  # points drawn
+COLORED_SAMPLE = 100_000  # and with `color`, when they are the subject
 USUAL_NODES, MOST_NODES = 1000, 50_000  # nodes read, without `depth` and with it
 SMALLEST_BALL = 0.02  # of the picture's size; a smaller radius is zoomed in on
 FEW = 100  # points that are always shown whole
@@ -43,13 +45,18 @@ class Scene(NamedTuple):
     cuts: list[Cut]
     query: Query | None
     title: str
+    coloring: Coloring | None
 
 
-def compose(index: Index, point: Any, k: int, p: float, axes: Any, depth: int | None) -> Scene:
+def compose(
+    index: Index, point: Any, k: int, p: float, axes: Any, depth: int | None, color: Any, categorical: Any
+) -> Scene:
     if not isinstance(index, Index):
         raise InputError(f"the first argument must be an Index, not {type(index).__name__}; kdstore.open gives one")
     depth = None if depth is None else options.whole_number("depth", depth, 0)
-    chart, rows = chart_for(index._view, axes), index.sample(SAMPLE)
+    if color is None and categorical is not None:
+        raise InputError("categorical describes the column that color names; give color too")
+    chart, rows = chart_for(index._view, axes), index.sample(SAMPLE if color is None else COLORED_SAMPLE)
     query, points = None if point is None else _ask(index, point, k, p), _points(rows)
     chart.face(points if query is None else np.vstack([points, query.point]))
     limits = _whole_limits(index, chart, points, query)
@@ -70,7 +77,9 @@ def compose(index: Index, point: Any, k: int, p: float, axes: Any, depth: int | 
         title += f" in {index.dim}-D"
     if segments > 1:
         title += f", {segments} segments"
-    return Scene(chart, limits, points, rows.ids, _cuts(chart, nodes, limits), query, title + note)
+    coloring = None if color is None else coloring_of(index, rows, color, categorical)
+    cuts = _cuts(chart, nodes, limits) if color is None or depth is not None else []
+    return Scene(chart, limits, points, rows.ids, cuts, query, title + note, coloring)
 
 
 def _points(rows: Records) -> np.ndarray:

@@ -277,15 +277,7 @@ def commands(bench):
     for count in (1000, bench.size(1_000_000)):
         index = _terrain(bench, count)
         for command, *arguments, expected in [
-            (
-                "aggregate",
-                "--self",
-                "value",
-                "mean",
-                "-k",
-                8,
-                lambda index: index.aggregate(None, "value", "mean", k=8),
-            ),
+            ("aggregate", "value", "mean", "--self", "-k", 8, lambda own: own.aggregate(None, "value", "mean", k=8)),
             ("density", "--self", "--bandwidth", 0.3, lambda index: index.density(None, 0.3)),
             ("shape", "--self", "-k", 16, lambda index: index.local_shape(k=16).verticality),
             ("count-pairs", "--edges", "0,0.5,1", lambda index: index.count_pairs([0, 0.5, 1])),
