@@ -133,16 +133,19 @@ class _Example:
     def _joins(self) -> None:
         with open(self._path) as index:
             for rows in (slice(1), slice(BATCH)):
-                queries = self._rows(rows) | {"number": np.arange(POINTS)[rows]}
-                index.nearest(queries, max_distance=0.001, unique=True)
-                kinds: list[dict[str, Any]] = [{"where": "number >= @number"}]
+                points = self._rows(rows)
+                index.nearest(points, max_distance=0.001, unique=True)
+                for name in ("number", "size"):
+                    self._join(index, points | {name: self._values(BATCH)[name][rows]}, where=f"{name} >= @{name}")
                 if self._kind.space == "flat" and index.dim > 1:
-                    kinds.append({"axes": list(self._kind.names[: min(index.dim - 1, 2)])})
-                for options in kinds:
-                    for k in CLASSES_OF_K:
-                        index.nearest(queries, k, **options)
-                    index.within(queries, 0.001, **options)
-                    index.count_within(queries, 0.001, **options)
+                    axes = list(self._kind.names[: min(index.dim - 1, 2)])
+                    self._join(index, {axis: points[axis] for axis in axes}, axes=axes)
+
+    def _join(self, index: Index, queries: dict[str, Any], **options: Any) -> None:
+        for k in CLASSES_OF_K:
+            index.nearest(queries, k, **options)
+        index.within(queries, 0.001, **options)
+        index.count_within(queries, 0.001, **options)
 
     def _answers(self) -> None:
         neighbourhoods: list[dict[str, Any]] = [{"radius": 0.001}, *({"k": k} for k in CLASSES_OF_K)]
