@@ -72,7 +72,7 @@ GRACE = 3  # packets' worth of budget that a block starts with
 ALL_LANES = 2**WIDTH - 1
 
 
-class Answers(NamedTuple):
+class Standings(NamedTuple):
     """Each lane's exact neighbours, in order, as rows."""
 
     queries: Array  # (dim, WIDTH)
@@ -89,7 +89,7 @@ def kept_offset(metric: Metric, span: Span, axis: int) -> Lanes:
 
 
 @kernel
-def offer(metric: Metric, packet: Packet, answers: Answers, candidates: Lanes, counts: Lanes, rank: int) -> None:
+def offer(metric: Metric, packet: Packet, answers: Standings, candidates: Lanes, counts: Lanes, rank: int) -> None:
     """Measure the candidates that count, and insert them among the first `rank` answers."""
     places = local(np.int32, WIDTH)
     store(places, 0, candidates & PLACE)
@@ -131,7 +131,7 @@ def gather_ties(packet: Packet, edges: Lanes, row: int, logged: int, ties: Array
 
 
 @kernel
-def settle(metric: Metric, packet: Packet, answers: Answers, logged: int) -> None:
+def settle(metric: Metric, packet: Packet, answers: Standings, logged: int) -> None:
     """Offer every candidate within its lane's reach. The best rows hold them all, unless many tie at the edge."""
     edges, ties = reinterpret(load_narrow(packet.reaches, 0, WIDTH), np.int32) | PLACE, local(np.int32, BLOCK_ROOM)
     has_more = bits(load_narrow(packet.best, packet.size * WIDTH, WIDTH) <= edges) != 0
@@ -149,7 +149,7 @@ def settle(metric: Metric, packet: Packet, answers: Answers, logged: int) -> Non
 
 
 @kernel
-def begin(metric: Metric, packet: Packet, answers: Answers, zoom: float) -> None:
+def begin(metric: Metric, packet: Packet, answers: Standings, zoom: float) -> None:
     """Centre a packet on its queries, and empty it."""
     offsets = repeat(np.float32(0), WIDTH)
     for axis in range(metric.dim):
@@ -166,7 +166,7 @@ def begin(metric: Metric, packet: Packet, answers: Answers, zoom: float) -> None
 
 
 @kernel
-def write_lane(metric: Metric, k: int, answers: Answers, lane: int, distances: Array, ids: Array) -> None:
+def write_lane(metric: Metric, k: int, answers: Standings, lane: int, distances: Array, ids: Array) -> None:
     for rank in range(k):
         key = answers.keys[rank * WIDTH + lane]
         distances[rank] = distance_of(metric, key) if metric.norm != SPHERE or key < np.inf else key
@@ -205,7 +205,7 @@ def search_packets(
     )
     store(packet.recent_twigs, 0, repeat(-1, RECENT))
     limit = key_limit(metric, wanted.max_distance)
-    answers = Answers(local(np.float64, QUERY_ROOM), local(np.float64, LIST_ROOM), local(np.int64, LIST_ROOM), limit)
+    answers = Standings(local(np.float64, QUERY_ROOM), local(np.float64, LIST_ROOM), local(np.int64, LIST_ROOM), limit)
     rows = local(np.int64, WIDTH)
     for axis in range(dim):
         packet.zooms[axis] = scaled(metric, axis, packing.zoom)
