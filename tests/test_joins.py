@@ -12,7 +12,7 @@ import worlds
 import kdstore
 from kdstore import InputError
 from kdstore.filter import ranks
-from kdstore.query import partners
+from kdstore.query import matching, partners
 
 SPACES = {
     "flat": (["x", "y"], {}, {}),
@@ -148,6 +148,9 @@ def test_stored_points_and_boxes_have_columns_of_their_own_too(rng, space):
         (2**60 + np.arange(3), np.array([2.0**60, 2.0**60 + 256, 0.5])),
         (np.array([0, 2**63, 2**64 - 1], np.uint64), np.array([-1, 0, 2**63 - 1])),
         (np.array([0.1, -0.0, np.inf], np.float32), np.array([0.1, 0.0, np.inf])),
+        (np.array([2**62 + 1, 2**62, -(2**63)]), np.array([2**62, 2**62 + 1, -(2**63)])),
+        (np.array([np.nextafter(1, 2), 1, -1e300]), np.array([1, -2e300, np.nextafter(1, 2)])),
+        (np.array([-1, -3, -2], np.int8), np.array([-2.5, -2, 300])),
         (np.array([False, True, True]), np.array([True, False, True])),
         (np.array([0, 1, 2], "M8[s]"), np.array([1000, 1500, -1], "M8[ms]")),
         (np.array([1000, 1500, 2000], "M8[ms]"), np.array([1, 2, 3], "M8[s]")),
@@ -205,9 +208,36 @@ def test_declared_units_are_converted_or_refused():
         index.nearest(queries, where="v == @v")
 
 
+@pytest.fixture(params=["proposals", "chains"])
+def matcher(request, monkeypatch):
+    monkeypatch.setattr(matching, "SHOWN_AT_LEAST", 10**15 if request.param == "proposals" else -(10**15))
+
+
+@pytest.mark.parametrize("space", SPACES)
+@pytest.mark.parametrize("count, asked", [(300, 120), (60, 400)])
+def test_unique_keeps_to_filters_and_to_each_limit(rng, matcher, space, count, asked):
+    join = Join(rng, space, count, asked)
+    limits, world = rng.uniform(0, 40, asked) * join.unit, join.world
+    allowed = (join.stored["time"][world.ids] > 100) & (join.queries["start"][:, None] < 900)
+
+    found = join.index.nearest(join.queries, max_distance=limits, unique=True, where="time > 100 and @start < 900")
+    expected = brute.one_to_one(world.points, join.places, limits, ids=world.ids, allowed=allowed, **join.metric)
+    assert found.ids[:, 0].tolist() == expected
+    assert (np.isfinite(found.distances) == found.found).all()
+
+
+def test_unique_pairs_off_many_rivals_along_an_axis(rng):
+    heights = rng.permutation(30_000)
+    index = kdstore.build(None, np.column_stack([rng.random((30_000, 2)), -heights]))
+
+    found = index.nearest(np.arange(1.0, 30_001)[:, None], max_distance=1e9, unique=True, axes="z")
+    assert found.ids[:, 0].tolist() == heights.argsort().tolist()
+    assert found.distances[:, 0].tolist() == list(range(1, 60_000, 2))
+
+
 @pytest.mark.parametrize("texture", ["smooth", "repeats", "lattice"])
 @pytest.mark.parametrize("limit", [0, 0.1, 5])
-def test_unique_takes_pairs_by_distance_then_query_then_id(rng, texture, limit):
+def test_unique_takes_pairs_by_distance_then_query_then_id(rng, matcher, texture, limit):
     world, queries = worlds.grow(rng, worlds.scatter(rng, 300, 2, texture)), worlds.scatter(rng, 280, 2, texture)
     expected = brute.one_to_one(world.points, queries, limit, ids=world.ids)
 
@@ -352,3 +382,37 @@ def test_a_layer_carries_its_columns_to_a_layer():
     joined = kdstore.build(None, layer).nearest(layer, where="name != @name").to_geopandas(["name"], carry="name")
     assert joined[["name", "query_name"]].to_numpy().tolist() == [["b", "a"], ["a", "b"]]
     assert joined.geometry.x.tolist() == [5, 0]
+
+
+def test_small_batches_and_single_points_carry_their_columns_too():
+    index = kdstore.build(None, {"x": [0, 5], "y": [0, 0]})
+    frame = pd.DataFrame({"x": [5.0, 0.0], "y": 0.0, "n": [1, 2]}, index=[1, 0])
+    arrays = {name: frame[name].to_numpy() for name in frame}
+    searches = [index.nearest, lambda queries: index.within(queries, 1), lambda low: index.in_box(low, corners)]
+    corners = frame[["x", "y"]].to_numpy() + 1
+
+    for search in searches:
+        for queries in (frame, arrays, frame.to_records(index=False)):
+            assert search(queries).to_pandas([], carry="n")["query_n"].tolist() == [1, 2]
+    for search in searches[:2]:
+        found, point = search(moved := frame.copy()), {"x": 5.0, "y": 0.0}
+        moved.sort_index(inplace=True)
+        for carry in ("n", moved[["n"]]):
+            assert found.to_pandas([], carry=carry)["query_n"].tolist() == [1, 2]
+        found = search(point)
+        point["x"] = 0.0
+        assert found.to_pandas([], carry="*")["query_x"].tolist() == [5]
+
+
+@pytest.mark.parametrize("axes", [["z"], ["x"], ["x", "z"], ["z", "y"]])
+def test_some_axes_of_a_layer_keep_its_system_and_units(rng, axes):
+    geopandas = pytest.importorskip("geopandas")
+    points, chosen = rng.random((50, 3)) * 100, ["xyz".index(axis) for axis in axes]
+    layer = geopandas.GeoDataFrame(geometry=geopandas.points_from_xy(*points.T, crs="EPSG:2991+6360"))  # m, and feet up
+    index = kdstore.build(None, layer)
+
+    found = index.nearest(layer, axes=axes)
+    assert found.ids[:, 0].tolist() == list(range(50)) and not found.distances.any()
+    assert index.nearest(points[:, chosen], axes=axes).ids.tolist() == found.ids.tolist()
+    with pytest.raises(InputError, match="system"):
+        index.nearest(layer.set_crs(32610, allow_override=True), axes=axes)

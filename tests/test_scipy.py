@@ -119,6 +119,15 @@ def test_counts_and_weighted_counts_are_scipys(both, rng, r, cumulative):
         assert_same(*(tree.count_neighbors(tree, r, 1, weights, cumulative) for tree in both))
 
 
+def test_a_weight_of_nan_spoils_its_bins_and_radii_may_be_many():
+    tree, weights = KDTree([[0], [1], [10]]), np.array([1, 2, np.nan])
+
+    totals = tree.count_neighbors(tree, [0, 1, 5, 20], weights=weights, cumulative=False)
+    np.testing.assert_array_equal(totals, [np.nan, 4, 0, np.nan])
+    radii = np.arange(100_005) / 10_000
+    assert tree.count_neighbors(tree, radii)[[0, 10_000, 99_999, 100_000, -1]].tolist() == [3, 5, 7, 9, 9]
+
+
 def test_a_negative_radius_counts_nothing():
     tree = cKDTree([[0], [1]])
 

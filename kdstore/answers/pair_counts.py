@@ -8,6 +8,7 @@ import numpy as np
 
 from kdstore.answers.delivery import Tell
 from kdstore.answers.values import SlotValues
+from kdstore.common.labels import aligned, is_pandas
 from kdstore.common.messages import show
 from kdstore.errors import ArgumentError
 from kdstore.kernels import calls
@@ -17,6 +18,7 @@ from kdstore.space import Space
 from kdstore.tree.build.budget import Budget, Progress
 from kdstore.tree.search.folds import totals_of
 from kdstore.tree.search.ranges import NO_FLOATS
+from kdstore.view import View
 
 MAX_BINS = 100_000
 CELLS, CELLS_PER_BIN = 4096, 8  # of the table: at least so many, which fit the cache, and so many for each bin
@@ -62,13 +64,46 @@ def _bins(metric: Metric, edges: np.ndarray, weights: np.ndarray, totals: np.nda
 
 def _weights(request: PairsRequest, weights: Any, budget: Budget) -> list[np.ndarray]:
     """Return the weight in each slot of each side. It is empty for a side that has none."""
-    names = weights if isinstance(weights, tuple | list) and not request.is_own else [weights] * 2
-    if len(names) != 2:
-        raise ArgumentError("weights", f"must be a column's name, or one for each index, not {show(weights)}")
-    return [
-        NO_FLOATS if name is None else SlotValues.of(view, name, "weights", budget).array(view)
-        for view, name in zip(request.views, names, strict=True)
-    ]
+    is_pair = isinstance(weights, tuple | list) and any(
+        own is None or isinstance(own, str) or np.ndim(own) for own in weights[:1]
+    )
+    if is_pair and (request.is_own or len(weights) != 2):
+        raise ArgumentError(
+            "weights", f"must be a column's name or an array, or with other, one for each index, not {show(weights)}"
+        )
+    if request.is_own:
+        return [_slot_weights(request.views[0], weights, budget)] * 2
+    sides = weights if is_pair else [weights] * 2
+    return [_slot_weights(view, own, budget) for view, own in zip(request.views, sides, strict=True)]
+
+
+def _slot_weights(view: View, weights: Any, budget: Budget) -> np.ndarray:
+    if weights is None:
+        return NO_FLOATS
+    if isinstance(weights, str):
+        return SlotValues.of(view, weights, "weights", budget).array(view)
+    by_id = _by_id(weights, view.state.next_id)
+    in_segments = (by_id.take(segment.ids_at(slice(0, segment.slots)), mode="clip") for segment in view.segments)
+    return np.concatenate([NO_FLOATS, *in_segments])
+
+
+def _by_id(weights: Any, count: int) -> np.ndarray:
+    """Return a float for each of `count` ids. A missing one is NaN, as in a column."""
+    weights = aligned(weights, None, "weights", to="the ids")
+    if is_pandas(weights, "Series") and weights.dtype.kind in "biuf":  # perhaps of a nullable type
+        weights = weights.to_numpy(float, na_value=np.nan)
+    try:
+        given = np.asarray(weights)
+    except ValueError:  # ragged
+        given = np.array(None)
+    if given.dtype.kind not in "biuf" or given.shape != (count,):
+        raise ArgumentError(
+            "weights",
+            f"must be a column's name, or an array with a number for each of the {count:,} ids, "
+            f"not {given.dtype} of shape {given.shape}",
+        )
+    floats = given.astype(np.float64, copy=False)
+    return np.where(np.ma.getmaskarray(weights), np.nan, floats) if np.ma.isMA(weights) else floats
 
 
 def count_pairs(request: PairsRequest, edges: np.ndarray, weights: Any, budget: Budget, tell: Tell) -> np.ndarray:

@@ -14,6 +14,7 @@ from kdstore.errors import ArgumentError
 from kdstore.io import Chunk, Layout
 from kdstore.io.layout import axis_of
 from kdstore.kernels.arguments import Fixed, Metric
+from kdstore.kernels.calls import fixed_dim
 from kdstore.space import Space
 from kdstore.space.base import Targets
 from kdstore.tree.search.scope import Scope
@@ -57,6 +58,14 @@ class _ProjectedSpace:
         scale = np.zeros(self.whole.dim)
         scale[self.chosen] = metric.scale[self.chosen] if metric.scaled else 1
         return metric._replace(scaled=Fixed(True), scale=scale)
+
+    def narrowed(self, metric: Metric) -> Metric:
+        """Return the same metric for points that lack the ignored axes."""
+        kept = sorted(self.chosen)
+        period, scale = metric.period[kept] if metric.periodic else metric.period, metric.scale[kept]
+        return metric._replace(
+            dim=fixed_dim(len(kept)), period=period, scaled=Fixed(bool((scale != 1).any())), scale=scale
+        )
 
     def require_same(self, other: "_ProjectedSpace") -> None:
         self.whole.require_same(other.whole)
@@ -114,6 +123,24 @@ def ignored_axes(view: View) -> list[int]:
 def measured_axes(view: View) -> list[int]:
     """Return the axes that queries have, in their order."""
     return view.chosen if isinstance(view, Projection) else list(range(view.space.dim))
+
+
+def narrowed(view: View, metric: Metric, queries: np.ndarray) -> tuple[Metric, np.ndarray]:
+    """Return a metric and placed queries without the ignored axes."""
+    if not isinstance(view, Projection):
+        return metric, queries
+    space: Any = view.space
+    return space.narrowed(metric), without_ignored(view, queries)
+
+
+def without_ignored(view: View, points: np.ndarray) -> np.ndarray:
+    if not ignored_axes(view):
+        return points
+    kept = sorted(measured_axes(view))
+    narrow = np.empty((len(points), len(kept)))
+    for column, axis in enumerate(kept):  # quicker than indexing by the list
+        narrow[:, column] = points[:, axis]
+    return narrow
 
 
 def flattened(view: View, scope: Scope) -> Scope:

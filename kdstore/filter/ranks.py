@@ -28,6 +28,7 @@ from kdstore.view import View
 
 KEPT_COLUMNS = 4  # whose order a commit keeps
 SORTING_BYTES = 64  # for each row, beside its text and its point
+NO_STARTS = np.empty(0, np.int64)
 
 
 class Ranking(NamedTuple):
@@ -35,7 +36,7 @@ class Ranking(NamedTuple):
 
     ranks: Ranks
     levels: pa.Array  # the distinct values, ascending
-    starts: np.ndarray  # the first rank of each, and then the number of ranks
+    starts: np.ndarray  # the first rank of each, and then the number of ranks. Unused if no value repeats
 
 
 class RankWindows(NamedTuple):
@@ -162,13 +163,38 @@ def _encoded(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
 
 
 def _sorted_numbers(values: pa.Array, rows: np.ndarray) -> tuple[np.ndarray, pa.Array, np.ndarray]:
-    """Return `rows` in the order of their values, the distinct ones of those, and where each starts."""
-    numbers = raw_values(values)
-    numbers = (numbers.view(np.int64) if numbers.dtype.kind == "M" else numbers)[rows]
-    order = numbers.argsort()
-    numbers = numbers[order]
-    starts = np.flatnonzero(np.append(True, numbers[1:] != numbers[:-1])[: len(numbers)])
-    return rows[order], from_numpy(numbers[starts]).view(values.type), np.append(starts, len(rows))
+    """Return `rows` in the order of their values, the distinct ones of those, and where each starts, if any repeat."""
+    every = raw_values(values)
+    every = every.view(np.int64) if every.dtype.kind == "M" else every
+    rows = _nearly_sorted(every, rows)
+    numbers = every.take(rows)
+    if not (numbers[1:] > numbers[:-1]).all():
+        if (numbers[1:] < numbers[:-1]).any():
+            order = numbers.argsort(kind="stable")  # which is quick on long runs
+            rows, numbers = rows[order], numbers[order]
+        starts = np.flatnonzero(np.append(True, numbers[1:] != numbers[:-1]))
+        return rows, from_numpy(numbers[starts]).view(values.type), np.append(starts, len(rows))
+    return rows, from_numpy(numbers).view(values.type), NO_STARTS
+
+
+def _nearly_sorted(numbers: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Order `rows` by the leading bits of their numbers. Sorting both as one word is much quicker than `argsort`."""
+    if not len(rows):
+        return rows
+    keys = numbers.take(rows)
+    if keys.dtype.kind == "f":
+        keys = keys.astype(np.float64, copy=False).view(np.int64)
+        if keys.min() < 0:  # negative floats descend as their bits ascend
+            keys ^= (keys >> 63) & np.iinfo(np.int64).max
+    keys = keys if keys.itemsize == 8 else keys.astype(np.int64)
+    keys -= keys.min()
+    words, row_bits = keys.view(np.uint64), len(numbers).bit_length()
+    words >>= max(int(words.max()).bit_length() + row_bits - 64, 0)
+    words <<= row_bits
+    words |= rows.view(np.uint64)
+    words.sort()
+    words &= (1 << row_bits) - 1
+    return words.view(np.int64)
 
 
 def _rankings(view: View, column: Column, workers: int) -> list[Ranking]:
@@ -194,10 +220,10 @@ def _ranking(view: View, segment: Segment, column: Column, workers: int) -> Rank
     else:
         slots, levels, starts = _sorted_numbers(values, slots)
     of_slot = np.full(segment.slots, NO_RANK, np.uint32)
-    of_slot[slots] = np.arange(len(slots), dtype=np.uint32)
     least, most = np.empty((2, segment.root + 1, FANOUT), np.uint32)
     tree = segment.live_tree
-    points, ids = np.zeros_like(tree.points[: -(-len(slots) // LEAF_SIZE)]), np.zeros_like(tree.ids)
+    points, ids = np.empty_like(tree.points[: -(-len(slots) // LEAF_SIZE)]), np.empty_like(tree.ids)
+    points[-1:], ids[len(slots) // LEAF_SIZE :] = 0, 0  # the last leaf may not be filled
     ranks = Ranks(of_slot, slots.astype(np.uint32), least, most, points, ids, len(slots))
     share_out(lambda: join_calls.copy_ranked(tree, ranks), len(slots), workers, grain=4096)
     if join_calls.bound_ranks(tree, ranks)(0, segment.root + 1):

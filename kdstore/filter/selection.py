@@ -1,8 +1,9 @@
 """The points that `where` lets through, and the cheapest way for a search to keep to them."""
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,13 +12,16 @@ from kdstore.common.labels import aligned
 from kdstore.common.messages import show
 from kdstore.common.names import find
 from kdstore.errors import InputError
-from kdstore.filter.projection import flattened, ignored_axes
+from kdstore.filter.projection import flattened, ignored_axes, narrowed, without_ignored
+from kdstore.kernels.arguments import Metric, Wanted
 from kdstore.store.groups import Group
 from kdstore.system.threads import in_order
 from kdstore.tree.build.budget import Budget
 from kdstore.tree.build.pipeline import draft_segment
 from kdstore.tree.build.spool import Spool
 from kdstore.tree.masks import count_open, leaves_of
+from kdstore.tree.rows import Rows
+from kdstore.tree.search import nearest
 from kdstore.tree.search.scope import Scope
 from kdstore.tree.segment import Segment
 from kdstore.view import View
@@ -53,7 +57,7 @@ class _Selected:
     is_part: bool = False  # of the text
     masks: list[np.ndarray] | None = None
     masked_trees: Scope | None = None
-    own_tree: Scope | None = None
+    own_trees: dict[bool, Scope] = field(default_factory=dict)  # by whether they lack the ignored axes
     tested: int = 0  # hits that were tested one by one, for want of masks
     served: int = 0  # queries
 
@@ -62,7 +66,7 @@ class _Selected:
         arrays = list(self.masks or ())
         for tree in self.masked_trees.trees if self.masked_trees else ():
             arrays += [tree.node_masks, tree.open_before]
-        own_bytes = self.own_tree.segments[0].group.nbytes if self.own_tree else 0
+        own_bytes = sum(scope.segments[0].group.nbytes for scope in list(self.own_trees.values()))
         return PARSED_BYTES * len(self.text or "") + sum(array.nbytes for array in arrays) + own_bytes
 
 
@@ -135,11 +139,15 @@ class Selection:
         list(in_order(test_slab, segment.slabs(SLAB_BYTES, keys), self._workers))
         return masks
 
-    def scope(self, queries: int = 0) -> Scope:
-        """Return trees that yield just the selected points. With no `queries`, one for each segment."""
+    def scope(self, queries: int = 0, narrow: bool = False) -> Scope:
+        """Return trees that yield just the selected points. With no `queries`, one for each segment.
+
+        With `narrow`, a tree of their own lacks the ignored axes.
+        """
         view, selected, ignored = self._view, self._selected, ignored_axes(self._view)
-        if queries and selected.own_tree is not None:
-            return selected.own_tree
+        narrow = narrow and bool(ignored)
+        if queries and (own := selected.own_trees.get(narrow)):
+            return own
         if self.is_everything and not (queries and ignored):
             return view.scope
         masks, stored = self.masks(), view.scope if self.is_everything else selected.masked_trees
@@ -150,22 +158,40 @@ class Selection:
         row_bytes = np.float64().itemsize * view.space.dim
         most = PROJECTED_BYTES // row_bytes if ignored else min(view.live // SPARSE_ONE_IN, OWN_TREE_BYTES // row_bytes)
         if queries and 0 < count < min(most, selected.served * COPIES_PER_QUERY):
-            selected.own_tree = flattened(view, self._own_tree(masks, ignored))
-            return selected.own_tree
+            memory = WORKING_COPIES * (PROJECTED_BYTES if ignored else OWN_TREE_BYTES)
+            segment = loose_segment(self.rows(narrow), view.space.dtype, view.scope.tiny, memory, self._workers)
+            own = Scope.live([segment]) if narrow else flattened(view, Scope.live([segment]))
+            selected.own_trees[narrow] = own
+            return own
         if stored is None:
             trees = list(map(Segment.masked_tree, view.segments, masks))
             stored = selected.masked_trees = flattened(view, Scope(view.segments, trees, count))
         return stored
 
-    def _own_tree(self, masks: list[np.ndarray], ignored: list[int]) -> Scope:
-        segments, memory = self._view.segments, WORKING_COPIES * (PROJECTED_BYTES if ignored else OWN_TREE_BYTES)
-        with Spool(Budget(memory, self._workers, folder=None)) as spool:
-            for segment, selected in zip(segments, masks, strict=True):
-                for rows in segment.rows(selected, {}, SLAB_BYTES):
-                    rows.points[:, ignored] = 0
-                    spool.add(rows)
-            draft = draft_segment("selection", spool, self._view.space.dtype, any(s.tiny for s in segments))
-            return Scope.live([Segment(Group.in_memory(draft), [])])
+    def rows(self, narrow: bool) -> Iterator[Rows]:
+        """Yield the selected points and their ids. The ignored axes are 0, or if it is `narrow`, left out."""
+        for segment, masks in zip(self._view.segments, self.masks(), strict=True):
+            for rows in segment.rows(masks, {}, SLAB_BYTES):
+                if narrow:
+                    yield rows._replace(points=without_ignored(self._view, rows.points))
+                else:
+                    rows.points[:, ignored_axes(self._view)] = 0
+                    yield rows
+
+    def nearest(self, metric: Metric, wanted: Wanted, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the distances and ids of the selected points that are nearest to some placed queries."""
+        scope = self.scope(len(queries) * math.isqrt(wanted.k), narrow=True)
+        if scope.segments and scope.segments[0].dim < queries.shape[1]:
+            metric, queries = narrowed(self._view, metric, queries)
+        return nearest.search(scope, metric, wanted, queries, self._workers)
+
+
+def loose_segment(chunks: Iterable[Rows], dtype: str, tiny: bool, memory: int, workers: int) -> Segment:
+    """Return a tree of some rows that belongs to no index."""
+    with Spool(Budget(memory, workers, folder=None)) as spool:
+        for rows in chunks:
+            spool.add(rows)
+        return Segment(Group.in_memory(draft_segment("selection", spool, dtype, tiny)), [])
 
 
 def _shared_part(text: str) -> "Term | None":

@@ -7,7 +7,7 @@ from kdstore.common.messages import listing, show
 from kdstore.common.names import unclashed
 from kdstore.common.units import factor
 from kdstore.errors import InputError
-from kdstore.io.layout import AXES, conventional_sets, plane_axes
+from kdstore.io.layout import AXES, axis_of, conventional_sets, plane_axes
 from kdstore.io.meaning import Meaning, evening_scale
 from kdstore.io.model import Layout, Part, ReadRequest, TablePart
 from kdstore.io.spellings import HOURS, plain_unit, spelling_of
@@ -77,7 +77,8 @@ def system_for(part: Part, layout: Layout, request: ReadRequest) -> System | Non
         system = part.crs if is_alike or set(horizontal) <= set(layout.names or ()) else None
     if system is None:
         return None
-    if layout.dim < 2 or layout.space == "sky" or (layout.space == "earth" and not system.is_geographic):
+    is_too_few = layout.dim < 2 and not request.like  # a search may take just one axis
+    if is_too_few or layout.space == "sky" or (layout.space == "earth" and not system.is_geographic):
         raise InputError(
             f"the reference system {show(system.name)} doesn't suit {layout.dim}-D points in the {layout.space} space"
             + (f", with the coordinates {listing(layout.names)}" if layout.names else "")
@@ -93,6 +94,11 @@ def _units_in(system: System | None, part: Part, layout: Layout) -> list[str | N
     if system is None or layout.space != "flat":
         return units
     declared = part.declared if isinstance(part, TablePart) else None
+    whole = declared.names if declared and declared.names else ()
+    if layout.names and (layout.dim == 1 or set(layout.names) < set(whole)):  # their places say nothing
+        axes = list(map(axis_of, layout.names))
+        if set(axes) <= set(AXES["flat"]):
+            return [system.height_unit if axis == "z" else system.unit for axis in axes]
     for axis, unit in zip(plane_axes(layout), [system.unit, system.unit, system.height_unit], strict=False):
         is_attribute = declared and layout.names and layout.names[axis] not in (*(declared.names or ()), "z")
         units[axis] = None if is_attribute else unit

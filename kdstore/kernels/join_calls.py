@@ -56,6 +56,28 @@ class Courtship(NamedTuple):
     tried: Array  # for each query, how many of its neighbours it has proposed to
 
 
+class Party(NamedTuple):
+    """The queries or the points of a matching, beside their tree."""
+
+    points: Array  # (n, dim), by id
+    slots: Array  # by id
+    parents: Array  # as `note_parents` leaves them
+
+
+class Parties(Structs[Party]):
+    """The queries, and then the points."""
+
+
+class Chain(NamedTuple):
+    """The room for a chain of nearest neighbours, and what it settles for each query."""
+
+    members: Array  # a query, a point, a query, ...
+    longest: int
+    limits: Array
+    distances: Array
+    partners: Array
+
+
 def bound_ranks(tree: Tree, ranks: Ranks) -> Call:
     return bind("windows.bound_ranks", tree, tree.points.shape[1], ranks)
 
@@ -76,3 +98,13 @@ def search_windows(
 
 def propose(queries: np.ndarray, state: Courtship, *, distances: np.ndarray, ids: np.ndarray, free: np.ndarray) -> Call:
     return bind("matching.propose", queries, ids.shape[1], distances, ids, len(state.holders), state, free)
+
+
+def note_parents(tree: Tree, *, parents: np.ndarray) -> Call:
+    return bind("matching.note_parents", tree, parents)
+
+
+def follow_chains(metric: Metric, wanted: Wanted, forest: Forest, parties: Parties, pile: Pile, chain: Chain) -> Call:
+    narrow, wide = np.empty(0, np.uint32), np.empty(0)
+    no_ranks = Rankings([Ranks(narrow, narrow, narrow, narrow, wide, narrow, 0)])  # a walk needs only their type
+    return bind("matching.follow_chains", metric, wanted, forest, parties, no_ranks, pile, chain)

@@ -206,11 +206,13 @@ def scan(metric: Metric, wanted: Wanted, tree: Tree, seeker: Seeker, bound: Boun
 
 @kernel
 def copy_ranked(start: int, stop: int, tree: Tree, dim: int, ranks: Ranks) -> int:
-    """Copy each rank's point and id."""
+    """Copy each rank's point and id, and note its rank in its slot."""
     words = 1 + tree.wide_ids
     for rank in range(start, stop):
         slot, ahead = to_int(ranks.slots[rank]), to_int(ranks.slots[min(rank + AHEAD, stop - 1)])
         prefetch(at(tree.ids, ahead * words))
+        prefetch(at(ranks.of_slot, ahead))
+        ranks.of_slot[slot] = rank
         for axis in range(dim):
             prefetch(at(leaf_points(tree, dim, leaf_of(ahead)), axis * LEAF_SIZE + lane_of(ahead)))
             value = leaf_points(tree, dim, leaf_of(slot))[axis * LEAF_SIZE + lane_of(slot)]

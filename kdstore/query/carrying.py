@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kdstore import io
-from kdstore.common.labels import is_pandas
+from kdstore.common.labels import is_pandas, labels_of
 from kdstore.errors import InputError
 from kdstore.io import Chunk, Source
 from kdstore.io.inputs import is_path
@@ -86,6 +86,20 @@ class QueryTable:
         table = pa.concat_tables([io.conform(table, schema, name_row) for table, name_row in parts])
         self._last = names, table
         return table
+
+
+class PlainQueries(QueryTable):
+    """A plain table in memory that a probe has answered. Every such call makes one, so it does the least it can."""
+
+    _coords, _last = None, None
+    _states: list[object] = []  # noqa: RUF012
+
+    def __init__(self, view: View, table: Any) -> None:
+        self._view = view
+        if type(table) is dict:
+            self._points, self.labels = table.copy(), None
+        else:
+            self._points, self.labels = _as_it_is(table), labels_of(table)
 
 
 def _as_it_is(points: Any) -> Any:

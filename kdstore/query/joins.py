@@ -46,6 +46,7 @@ class JoinRequest(NearestRequest):
         self._reach, self._unique, self._join = reach, unique, join_filter(view, where)
         self._selection = Selection(view, where, self._workers, is_shared_part=self._join is not None)
         self._names = [*names_in_filter(where), *reach.names]
+        self._tiny = view.scope.tiny  # or any query so far is
 
     def open(self, points: Any, coords: Any, skip_invalid: Any) -> Source:
         self._reach.refuse_unseen_labels(points)
@@ -56,6 +57,7 @@ class JoinRequest(NearestRequest):
     def _partners(self, queries: np.ndarray, tiny: bool, limits: np.ndarray, conditions: Any) -> "Partners":
         from kdstore.query.partners import Partners
 
+        self._tiny |= tiny
         metric = self._view.space.metric(self._p, tiny or self._view.scope.tiny)
         return Partners(self._view, self._selection, metric, queries, limits, conditions, self._workers)
 
@@ -71,12 +73,25 @@ class JoinRequest(NearestRequest):
         if self._unique:
             from kdstore.query.matching import one_to_one
 
-            yield one_to_one(list(self._batches(source)), self._view.state.next_id)
+            batches = list(self._batches(source))
+            yield one_to_one(batches, self._view, functools.partial(self._by_chains, batches))
             return
         step = max(PIECE // self._k, 1)
         for batch in self._batches(source):
             for start in range(0, batch.count, step):
                 yield batch.nearest(np.arange(start, min(start + step, batch.count)), self._k)
+
+    def _by_chains(self, batches: list["Partners"]) -> tuple[np.ndarray, np.ndarray] | None:
+        from kdstore.query.chains import by_chains
+
+        if self._join and (self._join.thresholds or self._join.others):  # a point can't search by the queries' filters
+            return None
+        queries, limits = (
+            np.concatenate([own.queries for own in batches]),
+            np.concatenate([own.limits for own in batches]),
+        )
+        metric = self._view.space.metric(self._p, self._tiny)
+        return by_chains(self._view, self._selection, metric, queries, limits, self._workers)
 
     def answer(self, source: Source) -> Neighbors:
         parts, count = [(np.empty((0, self._k)), np.empty((0, self._k), np.int64))], 0

@@ -2,10 +2,12 @@
 
 Both sides rank a pair alike, by distance, query and id. So just one matching is stable, and it is the one that taking
 the pairs in that order would give. Deferred acceptance finds it without listing them: a query looks past its nearest
-point only if that prefers another.
+point only if that prefers another. That is slow where many compete for the same points, which is what `chains` is for.
 """
 
 import itertools
+import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,14 +15,18 @@ from kdstore.kernels import join_calls
 from kdstore.kernels.arguments import MISSING
 from kdstore.query.nearest import PIECE
 from kdstore.query.partners import Nearest, Partners
+from kdstore.view import View
 
 WIDTHS = 4 ** np.arange(31)  # the neighbours that a query is shown, as it uses them up
+# Rough costs, in neighbours shown: of the chains, beside one for each point, and of starting a round of proposals.
+SHOWN_PER_QUERY, SHOWN_AT_LEAST, SHOWN_PER_ROUND = 8, 100_000, 1000
 
 
-def one_to_one(batches: list[Partners], next_id: int) -> Nearest:
+def one_to_one(batches: list[Partners], view: View, by_chains: Callable[[], Nearest | None]) -> Nearest:
+    """`by_chains` is tried once the proposals have cost about what it would. It returns None if it can't serve."""
     starts = [0, *itertools.accumulate(batch.count for batch in batches)]
     count = starts[-1]
-    holders = np.zeros(next_id, np.int64)  # only the pages that are written take memory
+    holders = np.zeros(view.state.next_id, np.int64)  # only the pages that are written take memory
     state = join_calls.Courtship(holders, np.full(count, np.inf), np.full(count, MISSING), np.zeros(count, np.int64))
 
     def propose(batch: Partners, first: int, queries: np.ndarray, width: int) -> np.ndarray:
@@ -29,10 +35,15 @@ def one_to_one(batches: list[Partners], next_id: int) -> Nearest:
         join_calls.propose(queries, state, distances=distances, ids=ids, free=free)(0, len(queries))
         return free[free >= 0]
 
-    looking = np.arange(count)
+    looking, patience = np.arange(count), float(view.live + SHOWN_PER_QUERY * count + SHOWN_AT_LEAST)
     while len(looking):
         freed, owners = [], np.searchsorted(starts, looking, "right") - 1
         widths = WIDTHS[WIDTHS.searchsorted(state.tried[looking], "right")]
+        patience -= widths.sum() + SHOWN_PER_ROUND
+        if patience < 0:
+            if found := by_chains():
+                return found
+            patience = math.inf
         for owner in np.unique(owners).tolist():
             for width in np.unique(widths[owners == owner]).tolist():
                 queries, step = looking[(owners == owner) & (widths == width)], max(PIECE // width, 1)

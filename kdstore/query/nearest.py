@@ -78,8 +78,7 @@ class NearestRequest:
                 best = np.argsort(~is_settled, axis=1, kind="stable")[:, : self._k]
                 return np.take_along_axis(distances, best, 1), np.take_along_axis(ids, best, 1)
             wider *= WIDENING
-        scope = self._selection.scope(len(queries) * math.isqrt(self._k))
-        return nearest.search(scope, metric, self._wanted, queries, self._workers)
+        return self._selection.nearest(metric, self._wanted, queries)
 
     def answer_own(self) -> Neighbors:
         view, scope = self._view, self._selection.scope()

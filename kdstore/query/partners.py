@@ -4,7 +4,6 @@ Thresholds are met during the search, once their columns are worth sorting. Othe
 ever more neighbours. When that would cost more than scans, the queries with equal values share one scan of every row.
 """
 
-import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -47,8 +46,8 @@ class Partners:
         workers: int,
     ) -> None:
         self._view, self._selection, self._metric, self._workers = view, selection, metric, workers
-        self._queries, self._conditions, self.count = queries, conditions, len(queries)
-        self._limits = np.where(conditions.possible(), limits, NO_REACH) if conditions else limits
+        self.queries, self._conditions, self.count = queries, conditions, len(queries)
+        self.limits = np.where(conditions.possible(), limits, NO_REACH) if conditions else limits
         self._windows: RankWindows | None = None
 
     def nearest(self, rows: np.ndarray, k: int) -> Nearest:
@@ -59,7 +58,7 @@ class Partners:
         if self._test_after(len(rows) * k) is None:
             return self._fetch(rows, k)
         distances, ids = np.full((len(rows), k), np.inf), np.full((len(rows), k), MISSING)
-        pending, width = np.flatnonzero(self._limits[rows] >= 0), WIDENING * k
+        pending, width = np.flatnonzero(self.limits[rows] >= 0), WIDENING * k
         while len(pending):
             test = self._test_after(len(pending) * width)
             if test and (groups := self._groups_to_scan(rows[pending], width)):
@@ -90,18 +89,22 @@ class Partners:
 
     def _fetch(self, rows: np.ndarray, k: int) -> Nearest:
         if self._windows is None:
-            return self._search(self._selection.scope(len(rows) * math.isqrt(k)), rows, k)
+            return self._search(None, rows, k)
         from kdstore.query.windows import WindowSearch
 
         chosen = slice(None) if len(rows) == self.count else rows
         windows = self._windows._replace(ends=self._windows.ends[chosen])
-        queries, limits = self._queries[chosen], self._limits[chosen]
+        queries, limits = self.queries[chosen], self.limits[chosen]
         return WindowSearch(self._selection.scope(), self._metric, queries, limits, windows, self._workers).nearest(k)
 
-    def _search(self, scope: Scope, rows: np.ndarray, k: int) -> Nearest:
-        limits = self._limits[rows]
+    def _search(self, scope: Scope | None, rows: np.ndarray, k: int) -> Nearest:
+        """Search some trees, or the whole selection."""
+        limits = self.limits[rows]
         wanted = nearest.wanted_for(self._view.space.dim, k, float(limits.max(initial=0)), 0.0)
-        distances, ids = nearest.search(scope, self._metric, wanted, self._queries[rows], self._workers)
+        if scope is None:
+            distances, ids = self._selection.nearest(self._metric, wanted, self.queries[rows])
+        else:
+            distances, ids = nearest.search(scope, self._metric, wanted, self.queries[rows], self._workers)
         is_beyond = distances > limits[:, None]
         distances[is_beyond], ids[is_beyond] = np.inf, MISSING
         return distances, ids

@@ -14,6 +14,7 @@ from kdstore.common.memo import remember
 from kdstore.errors import InputError
 from kdstore.filter.selection import Selection
 from kdstore.io.model import FROM_ZERO, Chunk
+from kdstore.query.carrying import PlainQueries
 from kdstore.query.nearest import NearestRequest
 from kdstore.reading import column_order, plain_points
 from kdstore.results import Matches, Neighbors
@@ -22,6 +23,7 @@ from kdstore.tree.search.scope import Scope
 from kdstore.view import View
 
 MAX_PROBE_K = 256  # past this, preparing a search is a small part of it
+_BARE = (list, tuple)
 _FLOAT64 = np.dtype(float)
 _INTS = frozenset([int, np.int64, np.int32, np.int16, np.int8, np.uint64, np.uint32, np.uint16, np.uint8])
 PLAIN = _INTS | {float, np.float64, np.float32, np.float16}
@@ -57,7 +59,12 @@ def answer_nearest(view: View, points: Any, k: Any, p: Any, max_distance: Any, w
             return None
     found = probe.search(point) if placed is None else probe.search_placed(placed)
     idle.append(probe)
-    return found and Neighbors(view, found[0], found[1])
+    if not found:
+        return None
+    result = Neighbors(view, found[0], found[1])
+    if placed is not points and type(points) not in _BARE:
+        result._queries = _table_of(view, points)
+    return result
 
 
 def answer_ball(view: View, point: Any, radius: Any, p: Any, where: Any, counts: bool, sort: Any = False) -> Any:
@@ -67,9 +74,9 @@ def answer_ball(view: View, point: Any, radius: Any, p: Any, where: Any, counts:
     if type(p) not in PLAIN or type(sort) is not bool:
         return None
     if centre := _one_point(view, point):
-        return _answer_range(view, centre, radius, (_range_probe, where, p, counts, sort))
+        return _answer_range(view, point, centre, radius, (_range_probe, where, p, counts, sort))
     if (centres := _placed(view, point)) is not None:
-        return _answer_range(view, [centres], radius, (_ranges_probe, where, p, counts, sort))
+        return _answer_range(view, point, [centres], radius, (_ranges_probe, where, p, counts, sort))
     return None
 
 
@@ -78,13 +85,13 @@ def answer_box(view: View, low: Any, high: Any, where: Any, counts: bool, sort: 
     if type(sort) is not bool:
         return None
     if (first := _one_point(view, low)) and (second := _one_point(view, high)):
-        return _answer_range(view, first + second, 0.0, (_range_probe, where, None, counts, sort))
+        return _answer_range(view, low, first + second, 0.0, (_range_probe, where, None, counts, sort))
     if corners := _placed_boxes(view, low, high):
-        return _answer_range(view, corners, 0.0, (_ranges_probe, where, None, counts, sort))
+        return _answer_range(view, low, corners, 0.0, (_ranges_probe, where, None, counts, sort))
     return None
 
 
-def _answer_range(view: View, query: Sequence[Any], radius: float, recipe: tuple[Any, ...]) -> Any:
+def _answer_range(view: View, given: Any, query: Sequence[Any], radius: float, recipe: tuple[Any, ...]) -> Any:
     try:
         probe = (idle := view.probes[recipe]).pop()
     except LookupError:
@@ -93,7 +100,17 @@ def _answer_range(view: View, query: Sequence[Any], radius: float, recipe: tuple
             return None
     found = probe.search(query, radius)
     idle.append(probe)
-    return Matches(view, found[0], found[1], found[2]) if type(found) is tuple else found
+    if type(found) is not tuple:
+        return found
+    result = Matches(view, found[0], found[1], found[2])
+    if type(given) not in _BARE:
+        result._queries = _table_of(view, given)
+    return result
+
+
+def _table_of(view: View, points: Any) -> PlainQueries | None:
+    """Return what `carry` would read, if the queries have columns."""
+    return None if type(points) is np.ndarray and points.dtype.names is None else PlainQueries(view, points)
 
 
 def _new_probe(view: View, recipe: tuple[Any, ...]) -> tuple[list[Any], Any]:

@@ -1,10 +1,11 @@
 """Counts pairs of points by their distance."""
 
-from collections.abc import Iterator
+import functools
 from typing import Any
 
 import numpy as np
 
+from kdstore.answers.pair_counts import MAX_BINS
 from kdstore.errors import InputError
 from kdstore.index import Index
 from kdstore.scipy.arguments import Weights, floats
@@ -20,11 +21,16 @@ def count_neighbors(
         raise InputError("r must be one radius or a 1-D array of them, with no NaN")
     if not cumulative and (radii[1:] < radii[:-1]).any():
         raise InputError("r must be non-decreasing when cumulative=False")
+    space = left._view.space
+    space.require_same(right._view.space)
+    radii = np.where(np.asarray(radii) < 0, -1.0, space.radii(abs(radii)))  # in the index's unit
     edges, firsts, places = np.unique(radii, return_index=True, return_inverse=True)
     is_weighted = any(own is not None for own in weights)
     totals = np.zeros(len(edges), np.float64 if is_weighted else np.intp)
     if (can_hold := edges >= 0).any():
-        totals[can_hold] = _in_bins(left, right, edges[can_hold], p, weights, workers)
+        bounds = np.append(-1.0, edges[can_hold])
+        runs = (bounds[start : start + MAX_BINS + 1] for start in range(0, len(bounds) - 1, MAX_BINS))
+        totals[can_hold] = np.concatenate([_in_bins(left, right, run, p, weights, workers) for run in runs])
     if cumulative:
         totals = totals.cumsum()[places]
     else:  # the bin between a radius and its repeat is empty
@@ -35,21 +41,16 @@ def count_neighbors(
 
 
 def _in_bins(left: Index, right: Index, edges: np.ndarray, p: float, weights: Weights, workers: int) -> np.ndarray:
-    """Return the number or weight of pairs with `edges[i - 1] < distance <= edges[i]`. The first bin starts at 0."""
-    space = left._view.space
-    space.require_same(right._view.space)
-    edges = space.radii(edges)  # in the index's unit
+    """Return the number or weight of pairs with `edges[i] < distance <= edges[i + 1]`."""
+    count: Any = functools.partial(left.count_pairs, edges, p=p, workers=workers)
     if all(own is None for own in weights):
-        counts = [
-            [right.count_within(points, edge, p=p, workers=workers).sum() for edge in edges] for points in _points(left)
-        ]
-        return np.diff(np.reshape(counts, (-1, len(edges))).sum(axis=0), prepend=0)
-    totals = np.zeros(len(edges))
-    for pairs in left.iter_pairs(edges[-1], right, p=p, workers=workers):
-        factors = [own[ids] for own, ids in zip(weights, (pairs.left, pairs.right), strict=True) if own is not None]
-        totals += np.bincount(np.searchsorted(edges[:-1], pairs.distances), np.prod(factors, axis=0), len(edges))
+        if left is not right:
+            return count(right)
+        totals = 2 * count()  # each pair both ways, and each point with itself
+        totals[0] += len(left) if edges[0] < 0 else 0
+        return totals
+    totals = count(right, weights=weights)
+    if any(own is not None and np.isnan(own).any() for own in weights):  # which an index takes as missing
+        known: Any = tuple(None if own is None else ~np.isnan(own) for own in weights)
+        totals[count(right, weights=known) < count(right)] = np.nan
     return totals
-
-
-def _points(index: Index) -> Iterator[np.ndarray]:
-    return (rows.points for rows in index.iter_records())
