@@ -396,8 +396,8 @@ def test_small_batches_and_single_points_carry_their_columns_too():
             assert search(queries).to_pandas([], carry="n")["query_n"].tolist() == [1, 2]
     for search in searches[:2]:
         found, point = search(moved := frame.copy()), {"x": 5.0, "y": 0.0}
-        moved.sort_index(inplace=True)
-        for carry in ("n", moved[["n"]]):
+        moved["n"] = [8, 9]
+        for carry in ("n", frame[["n"]].sort_index()):
             assert found.to_pandas([], carry=carry)["query_n"].tolist() == [1, 2]
         found = search(point)
         point["x"] = 0.0

@@ -61,6 +61,12 @@ def test_searches_have_scipys_values_shapes_and_types(both, rng, shape):
         assert_same(*map(call, both))
 
 
+def test_the_two_names_differ_as_scipys_do():
+    for module in (kdstore.scipy, spatial):
+        assert issubclass(module.KDTree, module.cKDTree)
+        assert [type(kind([[0]]).query([0])[1]) for kind in (module.KDTree, module.cKDTree)] == [np.intp, int]
+
+
 def test_attributes_are_scipys(both):
     ours, theirs = both
     for name in ("data", "n", "m", "mins", "maxes", "leafsize"):

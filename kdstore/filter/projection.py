@@ -11,7 +11,8 @@ import numpy as np
 
 from kdstore.common.messages import listing, show
 from kdstore.errors import ArgumentError
-from kdstore.io import Chunk, Layout
+from kdstore.io import Chunk
+from kdstore.io.declarations import SomeAxes
 from kdstore.io.layout import axis_of
 from kdstore.kernels.arguments import Fixed, Metric
 from kdstore.kernels.calls import fixed_dim
@@ -29,7 +30,7 @@ class _ProjectedSpace:
     def __init__(self, whole: Space, chosen: list[int]) -> None:
         self.whole, self.chosen = whole, chosen
         is_unnamed = whole.layout.names is None and chosen == list(range(len(chosen)))
-        self.layout = Layout(whole.name, len(chosen), None if is_unnamed else tuple(whole.axes[n] for n in chosen))
+        self.layout = SomeAxes(whole.name, len(chosen), None if is_unnamed else tuple(whole.axes[n] for n in chosen))
         self.meaning = whole.meaning._replace(units=whole.meaning.units and [whole.meaning.units[n] for n in chosen])
 
     def __getattr__(self, name: str) -> Any:

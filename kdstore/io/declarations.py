@@ -14,6 +14,10 @@ from kdstore.io.spellings import HOURS, plain_unit, spelling_of
 from kdstore.io.systems import System, require_earthly
 
 
+class SomeAxes(Layout):
+    """The layout of queries that have only some of an index's axes. Even one may be in a reference system."""
+
+
 def with_stated_system(part: TablePart, request: ReadRequest) -> TablePart:
     """Apply the caller's system. If it says that a plain table is in degrees, x and y are longitude and latitude."""
     if request.crs and part.crs and part.declared:
@@ -77,7 +81,7 @@ def system_for(part: Part, layout: Layout, request: ReadRequest) -> System | Non
         system = part.crs if is_alike or set(horizontal) <= set(layout.names or ()) else None
     if system is None:
         return None
-    is_too_few = layout.dim < 2 and not request.like  # a search may take just one axis
+    is_too_few = layout.dim < 2 and not isinstance(request.like, SomeAxes)
     if is_too_few or layout.space == "sky" or (layout.space == "earth" and not system.is_geographic):
         raise InputError(
             f"the reference system {show(system.name)} doesn't suit {layout.dim}-D points in the {layout.space} space"

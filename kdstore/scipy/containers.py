@@ -68,7 +68,10 @@ def id_lists(counts: np.ndarray, ids: np.ndarray, sort: bool = False) -> np.ndar
 def tuples(pairs: Pairs) -> Iterator[tuple[int, int]]:
     """Return the pairs as keys for a set or a dict, if that will fit."""
     require_room(HASHED_PAIR_BYTES * len(pairs), f"{len(pairs):,} pairs as tuples", 'output_type="ndarray"')
-    return zip(pairs.left.data, pairs.right.data, strict=True)
+    if len(pairs) <= (count := max(pairs._shape)):
+        return zip(pairs.left.data, pairs.right.data, strict=True)
+    ints = np.arange(count).astype(object)  # made once each, and shared among the tuples
+    return zip(ints.take(pairs.left).tolist(), ints.take(pairs.right).tolist(), strict=True)
 
 
 def distance_matrix(pairs: Pairs, shape: tuple[int, int], output_type: str) -> Any:

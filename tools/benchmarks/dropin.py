@@ -13,7 +13,12 @@ import kdstore.sklearn
 from benchmarks import inputs
 
 SIZES = {"1k": 10**3, "10k": 10**4, "100k": 10**5, "1M": 10**6, "10M": 10**7}
-MOST_QUERIES = 10**6
+# The large sizes take long, so they have only these methods.
+ONLY_METHODS = {
+    "1M": ("query, k=1", "query_ball_point, lengths", "query_pairs, ndarray"),
+    "10M": ("query, k=1",),
+}
+MOST_QUERIES = 250_000
 MOST_HITS = 4 * 10**6  # as Python objects, each takes up to 200 bytes, and two results are held at once
 
 
@@ -79,7 +84,7 @@ def _methods(points, queries, threads):
 def _race(bench, group, case, threads, job, ours, peer, theirs, check):
     """Race `job`, given our class, against the same job given the peer's."""
     ours, peers = functools.partial(job, ours), {peer: functools.partial(job, theirs)}
-    bench.race(group, case, threads, ours, peers, lambda found, _, expected: check(found, expected))
+    bench.race(group, case, threads, ours, peers, lambda found, _, expected: check(found, expected), seconds=0.2)
 
 
 def trees(bench):
@@ -91,7 +96,8 @@ def trees(bench):
             for name, (call, check) in _methods(points, queries, threads).items():
                 # SciPy has threads for only two of its methods.
                 has_threads = name.partition(",")[0] in ("query", "query_ball_point")
-                if bench.wants(f"drop-in KDTree, {size}, {name}") and (threads == 1 or has_threads):
+                is_timed = name in ONLY_METHODS.get(size, [name]) and (threads == 1 or (has_threads and size != "10M"))
+                if is_timed and bench.wants(f"drop-in KDTree, {size}, {name}"):
 
                     def job(make, call=call, points=points):
                         return call(make(points), make)
@@ -118,9 +124,9 @@ def one_point(bench):
 
 def estimators(bench):
     for metric, dim, count, radius in [
-        ("euclidean", 3, 200_000, 0.04),
-        ("haversine", 2, 100_000, 0.01),
-        ("cosine", 8, 20_000, 0.03),
+        ("euclidean", 3, 100_000, 0.04),
+        ("haversine", 2, 40_000, 0.01),
+        ("cosine", 8, 10_000, 0.03),
     ]:
         points, queries = inputs.uniform(bench.size(count), dim), inputs.uniform(bench.size(count // 4), dim, seed=1)
         labels = np.floor(points[:, 0] * 5)

@@ -4,14 +4,16 @@ Both sides have their index of all the points built. What kdstore derives from i
 between turns; the cases marked "first call" start from a commit that has none of that.
 """
 
+import compileall
 import functools
 
 import numpy as np
 import pandas as pd
 import scipy.spatial
 
+import kdstore
 from benchmarks import inputs
-from benchmarks.harness import KDSTORE, run_process, run_script
+from benchmarks.harness import KDSTORE, run_process, run_script, timed
 from kdstore.space.sphere import EARTH_RADIUS
 
 SCANNED = 1 << 18  # pairs that a sorted scan measures at a time, so that they stay in the cache
@@ -130,6 +132,32 @@ def two_axes(bench):
             _race_warm_and_cold(bench, "nearest along two of three axes", f"axes, {name}", threads, index, ours, peers)
 
 
+def _greedy(tree, queries, limit):
+    pairs = scipy.spatial.KDTree(queries).sparse_distance_matrix(tree, limit, output_type="ndarray")
+    distances, taken = [np.inf] * len(queries), set()
+    for query, point, distance in pairs[np.lexsort((pairs["j"], pairs["i"], pairs["v"]))].tolist():
+        if distances[query] == np.inf and point not in taken:
+            distances[query] = distance
+            taken.add(point)
+    return distances
+
+
+def one_to_one(bench):
+    if not bench.wants("one to one"):
+        return
+    points, queries = (inputs.uniform(bench.size(100_000), 2, seed) for seed in (0, 1))
+    index, limit = bench.stored(points), len(points) ** -0.5
+    ours = functools.partial(index.nearest, queries, unique=True, workers=1)
+    peers = {"SciPy's pairs, taken in order": functools.partial(_greedy, scipy.spatial.KDTree(points), queries, limit)}
+    tight = functools.partial(ours, max_distance=limit)
+    bench.race("one to one", "one to one, 100k and 100k", 1, tight, peers, _same_distances)
+
+    seconds, found = timed(functools.partial(ours, max_distance=1e9))
+    assert sorted(found.ids[:, 0]) == list(range(len(points)))
+    _same_distances(tight(), "no limit", np.where(found.distances <= limit, found.distances, np.inf)[:, 0])
+    bench.figure("one to one, 100k and 100k, with every pair in reach", seconds, "s")
+
+
 def two_files(bench):
     if not bench.wants("two files"):
         return
@@ -143,10 +171,12 @@ def two_files(bench):
         assert ours["name"].tolist() == theirs["name_right"].tolist()
         np.testing.assert_allclose(ours["distance"], theirs["distance"], atol=1e-12)
 
+    # Installing a package compiles its modules, as it has the peer's. A checkout may not be allowed to keep them.
+    compileall.compile_dir(kdstore.__path__[0], quiet=1)
     command = [*KDSTORE, "nearest", paths[0], "--from", paths[1], "--carry", "*", "-o", paths[2], "--workers", 1]
     peers = {"geopandas.sjoin_nearest": functools.partial(run_script, SJOIN, *paths[:2], paths[3])}
     ours = functools.partial(run_process, *command)
     bench.race("two files joined, whole process", "two files, 30k queries on 200k points", 1, ours, peers, check)
 
 
-SUITES = {"joins": [same_country, time_windows, two_axes, two_files]}
+SUITES = {"joins": [same_country, time_windows, two_axes, one_to_one, two_files]}
