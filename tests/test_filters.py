@@ -151,8 +151,8 @@ def strategy(request, monkeypatch):
     def is_cheaper_afterwards(self, count):
         return request.param == "afterwards" and not self.is_everything and count < 10**6
 
-    def steered_scope(self, queries=0):
-        return scope(self, queries * 10**6 if request.param == "own tree" else 0)
+    def steered_scope(self, queries=0, narrow=False):
+        return scope(self, queries * 10**6 if request.param == "own tree" else 0, narrow)
 
     monkeypatch.setattr(Selection, "is_cheaper_afterwards", is_cheaper_afterwards)
     monkeypatch.setattr(Selection, "scope", steered_scope)
@@ -195,7 +195,7 @@ def test_every_search_finds_just_the_points_that_pass(rng, strategy, limit, form
 
 @pytest.mark.parametrize(
     ("limit", "count", "made"),
-    [(500, 1, set()), (500, 300, {"masks", "masked_trees"}), (2, 300, {"masks", "own_tree"})],
+    [(500, 1, set()), (500, 300, {"masks", "masked_trees"}), (2, 300, {"masks", "own_trees"})],
 )
 def test_the_way_of_filtering_suits_the_batch_and_the_share_that_passes(rng, limit, count, made):
     (world, ranks), queries = labelled(rng, 70_000, "smooth"), scatter(rng, count, 2)
@@ -203,7 +203,7 @@ def test_the_way_of_filtering_suits_the_batch_and_the_share_that_passes(rng, lim
     distances, ids = world.index.nearest(queries, 2, where=f"big < {BIG + limit}")
     assert_neighbors((distances[:9], ids[:9]), world.only((ranks < limit).filled(False)), queries[:9], 2)
     selected = world.index._view.cache["where"][0]
-    assert {name for name in ("masks", "masked_trees", "own_tree") if getattr(selected, name) is not None} == made
+    assert {name for name in ("masks", "masked_trees", "own_trees") if getattr(selected, name)} == made
 
 
 @pytest.mark.parametrize("options", [{"period": [1.0, INF]}, {"dtype": "float32"}])

@@ -12,7 +12,7 @@ import worlds
 import kdstore
 from kdstore import InputError
 from kdstore.filter import ranks
-from kdstore.query import matching, partners
+from kdstore.query import chains, matching, partners
 
 SPACES = {
     "flat": (["x", "y"], {}, {}),
@@ -166,6 +166,25 @@ def test_values_of_different_types_compare_exactly(plan, stored, asked):
         assert [row[row < 3].tolist() for row in found.ids] == expected, operator
 
 
+def test_a_date_may_lie_beyond_what_the_stored_unit_holds(plan):
+    times = np.array(["2024-01-01", "2024-01-01T00:00:00.000000001", "NaT"], "M8[ns]")
+    index = kdstore.build(None, {"x": [0, 1, 2], "y": [0, 0, 0], "time": times})
+    queries = {"x": [0] * 4, "y": [0] * 4, "stop": np.array(["9999", "2024", "1000", "NaT"], "M8[s]")}
+
+    assert index.nearest(queries, 3, where="time <= @stop").found.sum(axis=1).tolist() == [2, 1, 0, 0]
+    with pytest.raises(InputError, match="without a zone and times with a zone"):
+        index.nearest({"x": [0], "y": [0], "t": pd.to_datetime(["2024-01-01T00:00Z"])}, where="time < @t")
+
+
+def test_the_text_of_a_deleted_row_shifts_no_window(plan):
+    names = ["a", "b", "b", *(f"c{n:02}" for n in range(61))]  # without "a", as many rows as there were names
+    index = kdstore.build(None, {"x": range(64), "y": [0] * 64, "name": names})
+    index.delete([0])
+
+    found = index.nearest({"x": [0, 0], "y": [0, 0], "name": ["a", "b"]}, 2, where="name == @name")
+    assert found.ids.tolist() == [[brute.MISSING] * 2, [1, 2]]
+
+
 def test_cells_of_a_text_file_are_read_as_the_column_that_they_meet(tmp_path, plan):
     days = np.array(["2024-01-01", "2024-02-01", "2024-03-01"], "M8[s]")
     index = kdstore.build(None, {"x": [0, 1, 2], "y": [0, 0, 0], "code": ["7", "007", "NA"], "day": days})
@@ -211,6 +230,7 @@ def test_declared_units_are_converted_or_refused():
 @pytest.fixture(params=["proposals", "chains"])
 def matcher(request, monkeypatch):
     monkeypatch.setattr(matching, "SHOWN_AT_LEAST", 10**15 if request.param == "proposals" else -(10**15))
+    monkeypatch.setattr(chains, "FEWEST_RIVALS", 5)
 
 
 @pytest.mark.parametrize("space", SPACES)
@@ -224,6 +244,21 @@ def test_unique_keeps_to_filters_and_to_each_limit(rng, matcher, space, count, a
     expected = brute.one_to_one(world.points, join.places, limits, ids=world.ids, allowed=allowed, **join.metric)
     assert found.ids[:, 0].tolist() == expected
     assert (np.isfinite(found.distances) == found.found).all()
+
+
+@pytest.mark.parametrize("where", ["kind == @kind", "kind == @kind and size == @size and time > 100", "kind != @kind"])
+def test_unique_keeps_to_each_querys_own_filter(rng, matcher, where, monkeypatch):
+    def both(p, q):
+        return (p["kind"] == q["kind"]) & (p["size"] == q["size"]) & (p["time"] > 100)
+
+    monkeypatch.setitem(FILTERS, "kind == @kind and size == @size and time > 100", both)
+    join = Join(rng, count=400, asked=400)
+    frame, world = pd.DataFrame(join.queries), join.world
+
+    found = join.index.nearest([frame[:150], frame[150:]], max_distance=45, unique=True, where=where)
+    assert found.ids[:, 0].tolist() == brute.one_to_one(
+        world.points, join.places, 45, ids=world.ids, **join.oracle(where)
+    )
 
 
 def test_unique_pairs_off_many_rivals_along_an_axis(rng):
@@ -251,7 +286,7 @@ def test_unique_takes_pairs_by_distance_then_query_then_id(rng, matcher, texture
     [
         (lambda index, q: index.nearest(q, where="kind == @absent"), "absent"),
         (lambda index, q: index.nearest([0, 0], where="kind == @kind"), "give a table"),
-        (lambda index, q: index.nearest(q, where="kind == @far"), "different kinds"),
+        (lambda index, q: index.nearest(q, where="kind == @far"), "different kinds of value: text and numbers"),
         (lambda index, q: index.nearest(q, where="kind == @"), "must be followed"),
         (lambda index, q: index.nearest(q, max_distance="@far"), "max_distance @far of row 1"),
         (lambda index, q: index.nearest(q, max_distance=[1, -1]), "max_distance of row 1"),

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kdstore.common.arrow import from_numpy, from_strings, numpy_dtype
+from kdstore.common.arrow import from_numpy, from_strings, null_mask, numpy_dtype, raw_values
 from kdstore.common.messages import show
 from kdstore.common.options import clamp
 from kdstore.errors import InputError
@@ -45,6 +45,12 @@ class Column(NamedTuple):
     @property
     def kind(self) -> str:
         return "text" if self.type == pa.large_string() else "time" if pa.types.is_timestamp(self.type) else "number"
+
+    @property
+    def described(self) -> str:
+        if self.kind == "time":
+            return "times with a zone" if self.type.tz else "times without a zone"
+        return "text" if self.kind == "text" else "numbers"
 
     def read(self, columns: Columns) -> pa.Array:
         values = without_nan(columns[self.name])
@@ -117,17 +123,9 @@ class Expression:
             raise self._error(f"{comparison.operator} can't take {_described(right)}; give a column or a constant")
         other = self._column(right)
         if column.kind != other.kind or (column.kind == "time" and bool(column.type.tz) != bool(other.type.tz)):
-            raise self._error(f"{show(column.name)} and {show(other.name)} hold different kinds of value")
-        return functools.partial(self._compare_columns, column, function, other)
-
-    def _compare_columns(self, left: Column, function: str, right: Column, columns: Columns) -> pa.Array:
-        sides = [left.read(columns), right.read(columns)]
-        if left.kind == "number" and left.type != right.type:
-            return _compare_numbers(function, sides)
-        try:
-            return pc.call_function(function, sides)
-        except pa.ArrowInvalid as error:
-            raise self._error(f"{show(left.name)} and {show(right.name)} can't be compared exactly ({error})") from None
+            held = f"{column.described} and {other.described}"
+            raise self._error(f"{show(column.name)} and {show(other.name)} hold different kinds of value: {held}")
+        return functools.partial(_compare_columns, column, function, other)
 
     def _constant(self, column: Column, constant: Constant) -> str | Number:
         """Return a constant as the column would hold it. A time becomes an exact count of its ticks."""
@@ -171,6 +169,27 @@ def _joined(join: Callable[..., pa.Array], tests: list[Test]) -> Test:
 
 def _negated(test: Test) -> Test:
     return lambda columns: pc.invert(test(columns))
+
+
+def _compare_columns(left: Column, function: str, right: Column, columns: Columns) -> pa.Array:
+    sides = [left.read(columns), right.read(columns)]
+    if left.kind == "number" and left.type != right.type:
+        return _compare_numbers(function, sides)
+    try:
+        return pc.call_function(function, sides)
+    except pa.ArrowInvalid:  # a time that the finer unit can't hold, such as the year 9999 in nanoseconds
+        return _compare_times(function, sides)
+
+
+def _compare_times(function: str, sides: list[pa.Array]) -> pa.Array:
+    """Compare whole ticks of the coarser unit, and where those tie, what is left over."""
+    rates = [_TICKS_PER_SECOND[side.type.unit] for side in sides]
+    wholes, rests = [], []
+    for side, rate in zip(sides, rates, strict=True):
+        whole, rest = np.divmod(raw_values(side).view(np.int64), rate // min(rates))
+        wholes.append(from_numpy(whole, null_mask(side)))
+        rests.append(from_numpy(rest))
+    return pc.if_else(pc.equal(*wholes), pc.call_function(function, rests), pc.call_function(function, wholes))
 
 
 def _compare_numbers(function: str, sides: list[pa.Array]) -> pa.Array:

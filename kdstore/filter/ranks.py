@@ -35,8 +35,8 @@ class Ranking(NamedTuple):
     """One segment's live rows in the order of a column."""
 
     ranks: Ranks
-    levels: pa.Array  # the distinct values, ascending
-    starts: np.ndarray  # the first rank of each, and then the number of ranks. Unused if no value repeats
+    levels: pa.Array  # distinct values, ascending. Some text may be that of no live row
+    starts: np.ndarray  # the first rank of each, and then the number of ranks. Empty if each has one rank
 
 
 class RankWindows(NamedTuple):
@@ -101,7 +101,7 @@ class _Values:
         def rank(operator: str, missing: int) -> np.ndarray:
             """Return how many rows are "<" or "<=" each query's value, or `missing` where it has none."""
             levels = self._levels_passing(ranking.levels, operator)
-            return np.append(levels if len(ranking.levels) == ranked else ranking.starts[levels], missing)[self._codes]
+            return np.append(ranking.starts[levels] if len(ranking.starts) else levels, missing)[self._codes]
 
         if operator in ("<", "<="):
             return 0, rank(operator, 0)

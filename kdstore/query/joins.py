@@ -20,6 +20,7 @@ from kdstore.tree.search import nearest
 from kdstore.view import View
 
 if TYPE_CHECKING:
+    from kdstore.query.chains import Chains
     from kdstore.query.partners import Partners
 
 
@@ -74,24 +75,18 @@ class JoinRequest(NearestRequest):
             from kdstore.query.matching import one_to_one
 
             batches = list(self._batches(source))
-            yield one_to_one(batches, self._view, functools.partial(self._by_chains, batches))
+            yield one_to_one(batches, self._view, functools.partial(self._chains, batches))
             return
         step = max(PIECE // self._k, 1)
         for batch in self._batches(source):
             for start in range(0, batch.count, step):
                 yield batch.nearest(np.arange(start, min(start + step, batch.count)), self._k)
 
-    def _by_chains(self, batches: list["Partners"]) -> tuple[np.ndarray, np.ndarray] | None:
-        from kdstore.query.chains import by_chains
+    def _chains(self, batches: list["Partners"]) -> "Chains":
+        from kdstore.query.chains import Chains
 
-        if self._join and (self._join.thresholds or self._join.others):  # a point can't search by the queries' filters
-            return None
-        queries, limits = (
-            np.concatenate([own.queries for own in batches]),
-            np.concatenate([own.limits for own in batches]),
-        )
         metric = self._view.space.metric(self._p, self._tiny)
-        return by_chains(self._view, self._selection, metric, queries, limits, self._workers)
+        return Chains(self._view, self._selection, self._join, metric, batches, self._workers)
 
     def answer(self, source: Source) -> Neighbors:
         parts, count = [(np.empty((0, self._k)), np.empty((0, self._k), np.int64))], 0

@@ -5,9 +5,10 @@ the pairs in that order would give. Deferred acceptance finds it without listing
 point only if that prefers another. That is slow where many compete for the same points, which is what `chains` is for.
 """
 
+import functools
 import itertools
-import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,13 +18,16 @@ from kdstore.query.nearest import PIECE
 from kdstore.query.partners import Nearest, Partners
 from kdstore.view import View
 
+if TYPE_CHECKING:
+    from kdstore.query.chains import Chains
+
 WIDTHS = 4 ** np.arange(31)  # the neighbours that a query is shown, as it uses them up
 # Rough costs, in neighbours shown: of the chains, beside one for each point, and of starting a round of proposals.
 SHOWN_PER_QUERY, SHOWN_AT_LEAST, SHOWN_PER_ROUND = 8, 100_000, 1000
 
 
-def one_to_one(batches: list[Partners], view: View, by_chains: Callable[[], Nearest | None]) -> Nearest:
-    """`by_chains` is tried once the proposals have cost about what it would. It returns None if it can't serve."""
+def one_to_one(batches: list[Partners], view: View, chains: Callable[[], "Chains"]) -> Nearest:
+    """`chains` take over, where they can, once the proposals have cost about what they would."""
     starts = [0, *itertools.accumulate(batch.count for batch in batches)]
     count = starts[-1]
     holders = np.zeros(view.state.next_id, np.int64)  # only the pages that are written take memory
@@ -35,15 +39,13 @@ def one_to_one(batches: list[Partners], view: View, by_chains: Callable[[], Near
         join_calls.propose(queries, state, distances=distances, ids=ids, free=free)(0, len(queries))
         return free[free >= 0]
 
-    looking, patience = np.arange(count), float(view.live + SHOWN_PER_QUERY * count + SHOWN_AT_LEAST)
+    looking, patience = np.arange(count), view.live + SHOWN_PER_QUERY * count + SHOWN_AT_LEAST
+    get_chains = functools.cache(chains)
     while len(looking):
-        freed, owners = [], np.searchsorted(starts, looking, "right") - 1
-        widths = WIDTHS[WIDTHS.searchsorted(state.tried[looking], "right")]
-        patience -= widths.sum() + SHOWN_PER_ROUND
-        if patience < 0:
-            if found := by_chains():
-                return found
-            patience = math.inf
+        patience -= int(_widths(state.tried[looking]).sum()) + SHOWN_PER_ROUND
+        if patience < 0 and not len(looking := get_chains().settle(looking, state.distances, state.ids)):
+            break
+        freed, owners, widths = [], np.searchsorted(starts, looking, "right") - 1, _widths(state.tried[looking])
         for owner in np.unique(owners).tolist():
             for width in np.unique(widths[owners == owner]).tolist():
                 queries, step = looking[(owners == owner) & (widths == width)], max(PIECE // width, 1)
@@ -51,3 +53,7 @@ def one_to_one(batches: list[Partners], view: View, by_chains: Callable[[], Near
                     freed.append(propose(batches[owner], starts[owner], queries[start : start + step], width))
         looking = np.sort(np.concatenate(freed))
     return state.distances[:, None], state.ids[:, None]
+
+
+def _widths(tried: np.ndarray) -> np.ndarray:
+    return WIDTHS[WIDTHS.searchsorted(tried, "right")]

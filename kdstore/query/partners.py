@@ -75,6 +75,11 @@ class Partners:
             pending, width = pending[~is_settled], min(WIDENING * width, max(self._view.live + 1, k))
         return distances, ids
 
+    def windows(self) -> "RankWindows | None":
+        """Return the windows of the thresholds, unless there is no room to sort their columns."""
+        self._test_after(self._view.live)
+        return self._windows
+
     def _test_after(self, hits: int) -> "Expression | None":
         """Use windows from now on, if they repay this many hits. Return what `_fetch` then leaves untested."""
         from kdstore.filter import ranks
