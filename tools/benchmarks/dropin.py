@@ -124,8 +124,8 @@ def one_point(bench):
 
 def estimators(bench):
     for metric, dim, count, radius in [
-        ("euclidean", 3, 100_000, 0.04),
-        ("haversine", 2, 40_000, 0.01),
+        ("euclidean", 3, 100_000, 0.05),
+        ("haversine", 2, 40_000, 0.016),
         ("cosine", 8, 10_000, 0.03),
     ]:
         points, queries = inputs.uniform(bench.size(count), dim), inputs.uniform(bench.size(count // 4), dim, seed=1)
