@@ -55,6 +55,10 @@ class Chains:
             if self._can_serve:
                 ends, markets = np.unique(np.concatenate([own.ends for own in windows]), axis=0, return_inverse=True)
                 self._windows, self._markets = windows[0]._replace(ends=ends), markets.reshape(-1)
+        self._order, self._starts = (
+            self._markets.argsort(kind="stable"),
+            np.append(0, np.bincount(self._markets).cumsum()),
+        )
 
     def settle(self, looking: np.ndarray, distances: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """Write the partners of all the queries of each market in which many are `looking`. Return who still is."""
@@ -63,7 +67,8 @@ class Chains:
         markets, counts = np.unique(self._markets[looking], return_counts=True)
         settled = []
         for market in markets[counts >= (FEWEST_RIVALS if self._windows else 1)].tolist():
-            rows = np.flatnonzero((self._markets == market) & (self._limits >= 0))
+            rows = self._order[self._starts[market] : self._starts[market + 1]]
+            rows = rows[self._limits[rows] >= 0]
             try:
                 distances[rows], ids[rows] = self._matched(rows, market)
             except ResultTooLargeError:
