@@ -12,7 +12,7 @@ import worlds
 import kdstore
 from kdstore import InputError
 from kdstore.filter import ranks
-from kdstore.query import partners
+from kdstore.query import chains, matching, partners
 
 SPACES = {
     "flat": (["x", "y"], {}, {}),
@@ -148,6 +148,9 @@ def test_stored_points_and_boxes_have_columns_of_their_own_too(rng, space):
         (2**60 + np.arange(3), np.array([2.0**60, 2.0**60 + 256, 0.5])),
         (np.array([0, 2**63, 2**64 - 1], np.uint64), np.array([-1, 0, 2**63 - 1])),
         (np.array([0.1, -0.0, np.inf], np.float32), np.array([0.1, 0.0, np.inf])),
+        (np.array([2**62 + 1, 2**62, -(2**63)]), np.array([2**62, 2**62 + 1, -(2**63)])),
+        (np.array([np.nextafter(1, 2), 1, -1e300]), np.array([1, -2e300, np.nextafter(1, 2)])),
+        (np.array([-1, -3, -2], np.int8), np.array([-2.5, -2, 300])),
         (np.array([False, True, True]), np.array([True, False, True])),
         (np.array([0, 1, 2], "M8[s]"), np.array([1000, 1500, -1], "M8[ms]")),
         (np.array([1000, 1500, 2000], "M8[ms]"), np.array([1, 2, 3], "M8[s]")),
@@ -161,6 +164,25 @@ def test_values_of_different_types_compare_exactly(plan, stored, asked):
         compare = getattr(operators, name)
         expected = [[n for n, value in enumerate(stored.tolist()) if compare(value, own)] for own in asked.tolist()]
         assert [row[row < 3].tolist() for row in found.ids] == expected, operator
+
+
+def test_a_date_may_lie_beyond_what_the_stored_unit_holds(plan):
+    times = np.array(["2024-01-01", "2024-01-01T00:00:00.000000001", "NaT"], "M8[ns]")
+    index = kdstore.build(None, {"x": [0, 1, 2], "y": [0, 0, 0], "time": times})
+    queries = {"x": [0] * 4, "y": [0] * 4, "stop": np.array(["9999", "2024", "1000", "NaT"], "M8[s]")}
+
+    assert index.nearest(queries, 3, where="time <= @stop").found.sum(axis=1).tolist() == [2, 1, 0, 0]
+    with pytest.raises(InputError, match="without a zone and times with a zone"):
+        index.nearest({"x": [0], "y": [0], "t": pd.to_datetime(["2024-01-01T00:00Z"])}, where="time < @t")
+
+
+def test_the_text_of_a_deleted_row_shifts_no_window(plan):
+    names = ["a", "b", "b", *(f"c{n:02}" for n in range(61))]  # without "a", as many rows as there were names
+    index = kdstore.build(None, {"x": range(64), "y": [0] * 64, "name": names})
+    index.delete([0])
+
+    found = index.nearest({"x": [0, 0], "y": [0, 0], "name": ["a", "b"]}, 2, where="name == @name")
+    assert found.ids.tolist() == [[brute.MISSING] * 2, [1, 2]]
 
 
 def test_cells_of_a_text_file_are_read_as_the_column_that_they_meet(tmp_path, plan):
@@ -205,9 +227,52 @@ def test_declared_units_are_converted_or_refused():
         index.nearest(queries, where="v == @v")
 
 
+@pytest.fixture(params=["proposals", "chains"])
+def matcher(request, monkeypatch):
+    monkeypatch.setattr(matching, "SHOWN_AT_LEAST", 10**15 if request.param == "proposals" else -(10**15))
+    monkeypatch.setattr(chains, "FEWEST_RIVALS", 5)
+
+
+@pytest.mark.parametrize("space", SPACES)
+@pytest.mark.parametrize("count, asked", [(300, 120), (60, 400)])
+def test_unique_keeps_to_filters_and_to_each_limit(rng, matcher, space, count, asked):
+    join = Join(rng, space, count, asked)
+    limits, world = rng.uniform(0, 40, asked) * join.unit, join.world
+    allowed = (join.stored["time"][world.ids] > 100) & (join.queries["start"][:, None] < 900)
+
+    found = join.index.nearest(join.queries, max_distance=limits, unique=True, where="time > 100 and @start < 900")
+    expected = brute.one_to_one(world.points, join.places, limits, ids=world.ids, allowed=allowed, **join.metric)
+    assert found.ids[:, 0].tolist() == expected
+    assert (np.isfinite(found.distances) == found.found).all()
+
+
+@pytest.mark.parametrize("where", ["kind == @kind", "kind == @kind and size == @size and time > 100", "kind != @kind"])
+def test_unique_keeps_to_each_querys_own_filter(rng, matcher, where, monkeypatch):
+    def both(p, q):
+        return (p["kind"] == q["kind"]) & (p["size"] == q["size"]) & (p["time"] > 100)
+
+    monkeypatch.setitem(FILTERS, "kind == @kind and size == @size and time > 100", both)
+    join = Join(rng, count=400, asked=400)
+    frame, world = pd.DataFrame(join.queries), join.world
+
+    found = join.index.nearest([frame[:150], frame[150:]], max_distance=45, unique=True, where=where)
+    assert found.ids[:, 0].tolist() == brute.one_to_one(
+        world.points, join.places, 45, ids=world.ids, **join.oracle(where)
+    )
+
+
+def test_unique_pairs_off_many_rivals_along_an_axis(rng):
+    heights = rng.permutation(30_000)
+    index = kdstore.build(None, np.column_stack([rng.random((30_000, 2)), -heights]))
+
+    found = index.nearest(np.arange(1.0, 30_001)[:, None], max_distance=1e9, unique=True, axes="z")
+    assert found.ids[:, 0].tolist() == heights.argsort().tolist()
+    assert found.distances[:, 0].tolist() == list(range(1, 60_000, 2))
+
+
 @pytest.mark.parametrize("texture", ["smooth", "repeats", "lattice"])
 @pytest.mark.parametrize("limit", [0, 0.1, 5])
-def test_unique_takes_pairs_by_distance_then_query_then_id(rng, texture, limit):
+def test_unique_takes_pairs_by_distance_then_query_then_id(rng, matcher, texture, limit):
     world, queries = worlds.grow(rng, worlds.scatter(rng, 300, 2, texture)), worlds.scatter(rng, 280, 2, texture)
     expected = brute.one_to_one(world.points, queries, limit, ids=world.ids)
 
@@ -221,7 +286,7 @@ def test_unique_takes_pairs_by_distance_then_query_then_id(rng, texture, limit):
     [
         (lambda index, q: index.nearest(q, where="kind == @absent"), "absent"),
         (lambda index, q: index.nearest([0, 0], where="kind == @kind"), "give a table"),
-        (lambda index, q: index.nearest(q, where="kind == @far"), "different kinds"),
+        (lambda index, q: index.nearest(q, where="kind == @far"), "different kinds of value: text and numbers"),
         (lambda index, q: index.nearest(q, where="kind == @"), "must be followed"),
         (lambda index, q: index.nearest(q, max_distance="@far"), "max_distance @far of row 1"),
         (lambda index, q: index.nearest(q, max_distance=[1, -1]), "max_distance of row 1"),
@@ -352,3 +417,37 @@ def test_a_layer_carries_its_columns_to_a_layer():
     joined = kdstore.build(None, layer).nearest(layer, where="name != @name").to_geopandas(["name"], carry="name")
     assert joined[["name", "query_name"]].to_numpy().tolist() == [["b", "a"], ["a", "b"]]
     assert joined.geometry.x.tolist() == [5, 0]
+
+
+def test_small_batches_and_single_points_carry_their_columns_too():
+    index = kdstore.build(None, {"x": [0, 5], "y": [0, 0]})
+    frame = pd.DataFrame({"x": [5.0, 0.0], "y": 0.0, "n": [1, 2]}, index=[1, 0])
+    arrays = {name: frame[name].to_numpy() for name in frame}
+    searches = [index.nearest, lambda queries: index.within(queries, 1), lambda low: index.in_box(low, corners)]
+    corners = frame[["x", "y"]].to_numpy() + 1
+
+    for search in searches:
+        for queries in (frame, arrays, frame.to_records(index=False)):
+            assert search(queries).to_pandas([], carry="n")["query_n"].tolist() == [1, 2]
+    for search in searches[:2]:
+        found, point = search(moved := frame.copy()), {"x": 5.0, "y": 0.0}
+        moved["n"] = [8, 9]
+        for carry in ("n", frame[["n"]].sort_index()):
+            assert found.to_pandas([], carry=carry)["query_n"].tolist() == [1, 2]
+        found = search(point)
+        point["x"] = 0.0
+        assert found.to_pandas([], carry="*")["query_x"].tolist() == [5]
+
+
+@pytest.mark.parametrize("axes", [["z"], ["x"], ["x", "z"], ["z", "y"]])
+def test_some_axes_of_a_layer_keep_its_system_and_units(rng, axes):
+    geopandas = pytest.importorskip("geopandas")
+    points, chosen = rng.random((50, 3)) * 100, ["xyz".index(axis) for axis in axes]
+    layer = geopandas.GeoDataFrame(geometry=geopandas.points_from_xy(*points.T, crs="EPSG:2991+6360"))  # m, and feet up
+    index = kdstore.build(None, layer)
+
+    found = index.nearest(layer, axes=axes)
+    assert found.ids[:, 0].tolist() == list(range(50)) and not found.distances.any()
+    assert index.nearest(points[:, chosen], axes=axes).ids.tolist() == found.ids.tolist()
+    with pytest.raises(InputError, match="system"):
+        index.nearest(layer.set_crs(32610, allow_override=True), axes=axes)

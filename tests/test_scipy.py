@@ -61,6 +61,12 @@ def test_searches_have_scipys_values_shapes_and_types(both, rng, shape):
         assert_same(*map(call, both))
 
 
+def test_the_two_names_differ_as_scipys_do():
+    for module in (kdstore.scipy, spatial):
+        assert issubclass(module.KDTree, module.cKDTree)
+        assert [type(kind([[0]]).query([0])[1]) for kind in (module.KDTree, module.cKDTree)] == [np.intp, int]
+
+
 def test_attributes_are_scipys(both):
     ours, theirs = both
     for name in ("data", "n", "m", "mins", "maxes", "leafsize"):
@@ -117,6 +123,15 @@ def test_counts_and_weighted_counts_are_scipys(both, rng, r, cumulative):
     first, second = rng.random((2, 400))
     for weights in (None, (None, None), first, (first, second), (first, None), (None, second.tolist())):
         assert_same(*(tree.count_neighbors(tree, r, 1, weights, cumulative) for tree in both))
+
+
+def test_a_weight_of_nan_spoils_its_bins_and_radii_may_be_many():
+    tree, weights = KDTree([[0], [1], [10]]), np.array([1, 2, np.nan])
+
+    totals = tree.count_neighbors(tree, [0, 1, 5, 20], weights=weights, cumulative=False)
+    np.testing.assert_array_equal(totals, [np.nan, 4, 0, np.nan])
+    radii = np.arange(100_005) / 10_000
+    assert tree.count_neighbors(tree, radii)[[0, 10_000, 99_999, 100_000, -1]].tolist() == [3, 5, 7, 9, 9]
 
 
 def test_a_negative_radius_counts_nothing():
