@@ -451,3 +451,9 @@ def test_some_axes_of_a_layer_keep_its_system_and_units(rng, axes):
     assert index.nearest(points[:, chosen], axes=axes).ids.tolist() == found.ids.tolist()
     with pytest.raises(InputError, match="system"):
         index.nearest(layer.set_crs(32610, allow_override=True), axes=axes)
+
+
+def test_a_table_is_read_afresh_for_each_choice_of_axes():
+    index, query = kdstore.build(None, np.eye(3)), {"x": np.ones(1), "y": np.zeros(1), "z": np.zeros(1)}
+    for axes in (None, ["x", "y"], ["y", "x"], None):
+        assert index.nearest(query, axes=axes).ids.tolist() == [[0]]

@@ -125,7 +125,7 @@ class Answers(Searches, Changes):
         edges: Any,
         other: "Searches | None" = None,
         *,
-        weights: str | tuple[str | None, str | None] | None = None,
+        weights: Any = None,
         p: float = 2,
         where: Where = None,
         other_where: Where = None,
@@ -135,7 +135,7 @@ class Answers(Searches, Changes):
     ) -> np.ndarray:
         """Count the `pairs` in each bin `edges[i] < distance <= edges[i + 1]`, or add the products of their weights.
 
-        `weights` names a column, or with `other`, may name one for each index.
+        `weights` is a column's name or a number for each id. With `other`, it may be a pair of those, or of None.
         """
         distances = edges_of(self._view.space, edges)
         request = PairsRequest(

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from kdstore.answers.delivery import Tell
 from kdstore.answers.values import SlotValues
 from kdstore.common.labels import aligned, is_pandas
 from kdstore.common.messages import show
+from kdstore.common.units import split_unit
 from kdstore.errors import ArgumentError
 from kdstore.kernels import calls
 from kdstore.kernels.arguments import ADD, BIN_COPIES, LEAF_SIZE, Bins, Histogram, Metric, Regions
@@ -28,16 +30,16 @@ WIDE_SHARE = 1 / 64  # of the last edge. A narrower bin holds a subtree too seld
 
 def edges_of(space: Space, edges: Any) -> np.ndarray:
     """Return ascending distances. The first may be negative, to count the pairs at 0."""
-    try:
-        first, count = edges[0], len(edges)
-    except (TypeError, IndexError, KeyError):
-        first, count = None, 0
-    if isinstance(edges, str) or not 2 <= count <= MAX_BINS + 1:
+    is_listed = isinstance(edges, list | tuple | range) or getattr(edges, "ndim", 0) == 1
+    if not is_listed or not 2 <= len(edges) <= MAX_BINS + 1:
         raise ArgumentError("edges", f"must be from 2 to {MAX_BINS + 1:,} ascending distances, not {show(edges)}")
-    is_negative = isinstance(first, int | float | np.integer | np.floating) and first < 0
-    distances = np.array(
-        [-1.0 if is_negative and not row else space.distance("edges", edge) for row, edge in enumerate(edges)]
-    )
+    first, *others = edges
+    if isinstance(first, str):
+        is_negative = first.lstrip().startswith("-") and space.distance("edges", first.replace("-", "", 1)) > 0
+    else:
+        is_negative = isinstance(number := split_unit(first)[0], numbers.Real | np.ndarray) and np.all(number < 0)
+    start = -1.0 if is_negative else space.distance("edges", first)
+    distances = np.array([start, *(space.distance("edges", edge) for edge in others)])
     if (distances[1:] <= distances[:-1]).any():
         row = int((distances[1:] <= distances[:-1]).argmax())
         raise ArgumentError("edges", f"must ascend, but {distances[row + 1]:g} follows {distances[row]:g}")
@@ -120,7 +122,8 @@ def count_pairs(request: PairsRequest, edges: np.ndarray, weights: Any, budget: 
         return calls.bin_ranges(metric, forest, regions, bins, own)
 
     for segment, slab, search in request.searches():
-        start, histograms = bases[segment].leaf_base * LEAF_SIZE + slab.start, []  # type: ignore[var-annotated]
+        start = bases[segment].leaf_base * LEAF_SIZE + slab.start
+        histograms: list[Histogram] = []  # one for each thread
         search.run(functools.partial(bind, bins._replace(query_weights=ours[start : start + search.size]), histograms))
         total += sum(own.sums + np.where(np.isfinite(own.sums), own.errors, 0) for own in histograms)
         tell(Progress("counting", (start + search.size) * view.live // slots, view.live))

@@ -77,7 +77,8 @@ class Projection(View):
         vars(self).update(vars(whole))
         vars(self).pop("scope", None)
         space: Any = _ProjectedSpace(whole.space, chosen)
-        self.whole, self.space, self.chosen, self.probes = whole, space, chosen, {}
+        self.whole, self.space, self.chosen = whole, space, chosen
+        self.probes, self.column_orders = {}, {}
         self.ignored = [axis for axis in range(whole.space.dim) if axis not in chosen]
         kept, key = dict(whole.cache.get("projections", {})), tuple(self.ignored)  # replaced whole, for other threads
         self.cache = kept[key] = kept.pop(key, {})

@@ -1,5 +1,6 @@
 """The command line of tools/bench."""
 
+import compileall
 import importlib
 import os
 import tempfile
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import click
 
+import kdstore
 from benchmarks.harness import Bench
 from benchmarks.report import summarise, write_page
 from kdstore.system.limits import usable_cores
@@ -60,6 +62,8 @@ def main(suites, quick, data, avx2, only, threads, scratch, save, publish):
     if publish:
         write_page(publish)
         return
+    # Installing a package compiles its modules, as it has the peers'. A checkout may be told not to keep them.
+    compileall.compile_dir(kdstore.__path__[0], quiet=1)
     if avx2:
         os.environ.update(NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma,+bmi,+bmi2")
     with tempfile.TemporaryDirectory(prefix=".bench-", dir=scratch.resolve()) as folder:

@@ -4,14 +4,12 @@ Both sides have their index of all the points built. What kdstore derives from i
 between turns; the cases marked "first call" start from a commit that has none of that.
 """
 
-import compileall
 import functools
 
 import numpy as np
 import pandas as pd
 import scipy.spatial
 
-import kdstore
 from benchmarks import inputs
 from benchmarks.harness import KDSTORE, run_process, run_script, timed
 from kdstore.space.sphere import EARTH_RADIUS
@@ -171,8 +169,6 @@ def two_files(bench):
         assert ours["name"].tolist() == theirs["name_right"].tolist()
         np.testing.assert_allclose(ours["distance"], theirs["distance"], atol=1e-12)
 
-    # Installing a package compiles its modules, as it has the peer's. A checkout may not be allowed to keep them.
-    compileall.compile_dir(kdstore.__path__[0], quiet=1)
     command = [*KDSTORE, "nearest", paths[0], "--from", paths[1], "--carry", "*", "-o", paths[2], "--workers", 1]
     peers = {"geopandas.sjoin_nearest": functools.partial(run_script, SJOIN, *paths[:2], paths[3])}
     ours = functools.partial(run_process, *command)
