@@ -37,7 +37,7 @@ def edges_of(space: Space, edges: Any) -> np.ndarray:
     if isinstance(first, str):
         is_negative = first.lstrip().startswith("-") and space.distance("edges", first.replace("-", "", 1)) > 0
     else:
-        is_negative = isinstance(number := split_unit(first)[0], numbers.Real | np.ndarray) and np.all(number < 0)
+        is_negative = isinstance(number := split_unit(first)[0], numbers.Real | np.ndarray) and bool(np.all(number < 0))
     start = -1.0 if is_negative else space.distance("edges", first)
     distances = np.array([start, *(space.distance("edges", edge) for edge in others)])
     if (distances[1:] <= distances[:-1]).any():

@@ -3,6 +3,8 @@
 Start-up time is most of a small query, so pyarrow, tqdm and matplotlib are imported where they are used.
 """
 
+import atexit
+import gc
 from typing import Any
 
 import click
@@ -58,3 +60,4 @@ class _Program(click.Group):
 @click.version_option(kdstore.__version__, message="kdstore %(version)s")
 def main() -> None:
     """Build a k-d tree in a file, keep it growing, and query it without loading it."""
+    atexit.register(gc.freeze)  # or Python looks through every library's objects for garbage as it exits
