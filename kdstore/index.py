@@ -3,7 +3,7 @@
 import math
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -25,6 +25,7 @@ from kdstore.io.inputs import refuse_overwriting
 from kdstore.io.model import ReadRequest, TablePart
 from kdstore.query import inspection
 from kdstore.reading import index_part, read_points
+from kdstore.remote.address import CACHE_SIZE, Address, address_of, refuse_url
 from kdstore.results import Records
 from kdstore.space import new_schema
 from kdstore.store.groups import Snapshot
@@ -108,18 +109,37 @@ def open(
     auto_rebalance: bool = True,
     timeout: float | None = TIMEOUT,
     workers: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache: Path | None = None,
+    cache_size: str | int = CACHE_SIZE,
 ) -> "Index":
     """Map an existing index, to read ("r") or also to write ("r+"). Nothing is loaded until a query needs it.
 
     Writes keep within `memory`, use `workers` threads, and wait up to `timeout` seconds for another writer.
+
+    `path` may be a URL, which is read through fsspec with `storage_options`; `timeout` then limits each request.
+    The folder `cache` keeps up to `cache_size` of what was fetched, for other processes.
     """
-    store, writable = _file_store(path), options.choice("mode", mode, ("r", "r+")) == "r+"
+    writable = options.choice("mode", mode, ("r", "r+")) == "r+"
     seconds = math.inf if timeout is None else options.number("timeout", timeout, 0)
+    if not writable and (address := address_of(path, storage_options, cache, cache_size)):
+        return open_address(address, memory, workers, seconds or TIMEOUT)
+    store = _file_store(path)
     snapshot = store.newest(flags=os.O_RDWR if writable else os.O_RDONLY)
     return Index(store, snapshot, _budget(store, memory, workers), writable, auto_rebalance, seconds)
 
 
+def open_address(address: Address, memory: Any = "1GB", workers: Any = None, timeout: float = TIMEOUT) -> "Index":
+    from kdstore.remote.store import RemoteStore
+
+    store = RemoteStore(address, timeout)
+    index = Index(store, store.newest(), _budget(store, memory, workers), False, False, timeout)
+    index._address = address
+    return index
+
+
 def _file_name(path: Any) -> str:
+    refuse_url(path)
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
         raise InputError(f"the first argument must be the file's path, not {type(path).__name__}")
     return os.fsdecode(path)
@@ -148,6 +168,8 @@ def _budget(store: Store, memory: Any, workers: Any) -> Budget:
 class Index(Answers):
     """A spatial index, made by `build` or `open`. Any number of threads may query it."""
 
+    _address: Address | None = None  # if it is at a URL
+
     def __enter__(self) -> Self:
         return self
 
@@ -166,7 +188,7 @@ class Index(Answers):
     def __reduce__(self) -> tuple[Any, ...]:
         if self.path is None:
             return _revive, (self._view.snapshot, self._budget.memory, self._budget.workers)
-        return _reopen, (self.path, self._view.state.revision)
+        return _reopen, (self._address or self.path, self._view.state.revision)
 
     def _as_part(self, request: ReadRequest) -> TablePart:
         """Return every live row, as points to index or to query with."""
@@ -262,8 +284,8 @@ def _revive(snapshot: Snapshot, memory: float, workers: int) -> Index:
     )
 
 
-def _reopen(path: str, revision: str) -> Index:
-    index = open(path)
+def _reopen(path: str | Address, revision: str) -> Index:
+    index = open_address(path) if isinstance(path, Address) else open(path)
     if index._view.state.revision != revision:
-        raise StaleIndexError(f"{path} has changed since this Index was pickled; open it again")
+        raise StaleIndexError(f"{index.path} has changed since this Index was pickled; open it again")
     return index

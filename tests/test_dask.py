@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from distributed import Client, LocalCluster, WorkerPlugin
+from servers import serving
 
 import kdstore
 import kdstore.dask
@@ -463,3 +465,42 @@ def test_the_forms_of_joins_are_refused(folder, rng):
     for name in ("axes", "unique"):
         with pytest.raises(TypeError, match=name):
             sharded.nearest(queries, **{name: 1})
+
+
+def test_workers_read_a_set_from_a_url(client, folder, tmp_path, rng):
+    points, queries = rng.random((3000, 2)), rng.random((40, 2))
+    local = kdstore.dask.build(folder, da.from_array(points, chunks=(1000, 2)), shards=3)
+    with serving(tmp_path) as server:
+        remote = kdstore.dask.open(server.url("shards"), cache=tmp_path / "cache")
+
+        assert remote.nearest(queries, 4).ids.compute().tolist() == brute.nearest(points, queries, 4)[1].tolist()
+        frames = [own.within(queries, 0.05, sort=True).to_dataframe().compute() for own in (remote, local)]
+        pd.testing.assert_frame_equal(*frames)
+        remote.verify()
+        kdstore.dask.build(folder, da.from_array(points), shards=2, overwrite=True)
+        with pytest.raises(kdstore.StaleIndexError, match="rebuilt"):
+            remote.count_within(queries, 0.1).compute()
+
+
+def test_a_set_at_a_signed_url_keeps_its_secret(folder, tmp_path, rng):
+    points = rng.random((300, 2))
+    kdstore.dask.build(folder, da.from_array(points), shards=2)
+    with serving(tmp_path) as server:
+        server.query = "sig=s3cr3t"
+        remote = kdstore.dask.open(server.url("shards?sig=s3cr3t"))
+        ids = remote.nearest(points[:5]).ids
+
+        assert ids.compute().ravel().tolist() == [0, 1, 2, 3, 4]
+        assert b"s3cr3t" not in pickle.dumps(remote) + f"{remote} {remote.shard_paths} {dict(ids.dask)}".encode()
+        with pytest.raises(kdstore.InputError, match="can only be read"):
+            kdstore.dask.build(server.url("other"), da.from_array(points))
+
+
+def test_shards_refuse_axes_and_unique(folder):
+    sharded = kdstore.dask.build(folder, da.ones((10, 2)), shards=1)
+
+    with pytest.raises(kdstore.InputError, match="on shards, unique"):
+        sharded.nearest([0, 0], unique=True)
+    for call in (sharded.nearest, sharded.within, sharded.count_within):
+        with pytest.raises(kdstore.InputError, match="on shards, axes"):
+            call([0], 1, axes=[0])

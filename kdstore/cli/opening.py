@@ -1,5 +1,6 @@
-"""The INDEX of a search, which may also be a file of points."""
+"""The INDEX of a command that only reads: a path or a URL, and for a search also a file of points."""
 
+import json
 import os
 from typing import Any
 
@@ -9,8 +10,48 @@ import kdstore
 from kdstore.cli.arguments import take_text_options
 from kdstore.cli.console import progress_bars
 from kdstore.io import TextOptions
+from kdstore.remote.address import CACHE_SIZE, is_url
 
 _ABOUT_FILE = {"coords": None, "crs": None, "skip_invalid": False, "types": None} | dict.fromkeys(TextOptions._fields)
+
+
+def url_options(program: Any) -> Any:
+    """Add the options that come before any command, and say how to read a URL."""
+    options = [
+        click.option("--cache", metavar="FOLDER", envvar="KDSTORE_CACHE", help="Keep what is fetched from URLs here."),
+        click.option(
+            "--cache-size", metavar="SIZE", envvar="KDSTORE_CACHE_SIZE", default=CACHE_SIZE, help="The most to keep."
+        ),
+        click.option(
+            "--storage-option",
+            "storage_options",
+            metavar="NAME=VALUE",
+            multiple=True,
+            callback=_storage_options,
+            help="For fsspec, such as anon=true. May be repeated.",
+        ),
+    ]
+    for option in reversed(options):
+        program = option(program)
+    return program
+
+
+def _storage_options(context: click.Context, parameter: click.Parameter, items: tuple[str, ...]) -> dict[str, Any]:
+    """A value is text, unless it is JSON's true, false, null or an object. A key that is all digits stays text."""
+    found = {}
+    for name, equals, value in (item.partition("=") for item in items):
+        if not equals:
+            raise click.BadParameter("it must be NAME=VALUE")
+        try:
+            is_word = value.lower() in ("true", "false", "null")
+            found[name] = json.loads(value.lower()) if is_word else json.loads(value) if value[:1] == "{" else value
+        except ValueError:
+            raise click.BadParameter(f"the value of {name} starts with a brace, but isn't JSON") from None
+    return found
+
+
+def opened(path: str) -> kdstore.Index:
+    return kdstore.open(path, **(click.get_current_context().find_root().params if is_url(path) else {}))
 
 
 def searched(path: str, options: dict[str, Any] | None = None) -> kdstore.Index:
@@ -48,9 +89,9 @@ def _as_index(path: str) -> kdstore.Index | None:
     if path == "-":
         return None
     try:
-        return kdstore.open(path)
+        return opened(path)
     except (kdstore.FormatError, OSError) as error:
-        if isinstance(error, kdstore.CorruptIndexError) or not _could_be_points(path):
+        if isinstance(error, kdstore.CorruptIndexError) or is_url(path) or not _could_be_points(path):
             raise
     return None
 

@@ -21,6 +21,9 @@ import pyarrow as pa
 
 from kdstore import index, io
 from kdstore.errors import CorruptIndexError, FormatError, MissingFileError, StaleIndexError
+from kdstore.remote.address import Address
+from kdstore.remote.protocols import Span
+from kdstore.remote.transport import Transport
 from kdstore.space import space_of
 from kdstore.space.meaning import meaning_in
 from kdstore.store.manifest import Schema
@@ -28,6 +31,7 @@ from kdstore.system import disk, files
 
 FORMAT, VERSION = "kdstore shards", 2
 MANIFEST = "manifest.json"
+LARGEST_MANIFEST = 1 << 30  # bytes
 BUILDING = ".kdstore-building"
 GLOBAL_ID = "kdstore_id"  # the column of a shard that holds each row's global id
 _OURS = re.compile(r"\.?(?:shard|runs)-([0-9a-f]{32})(?:-\d+\.h5(\..+)?)?")
@@ -44,9 +48,14 @@ class ShardSet(NamedTuple):
     generation: str
     schema: Schema  # its columns leave out the coordinates and the global id
     shards: list[Shard]
+    address: Address | None = None  # of the folder, if that is a URL
+
+    def _file_name(self, number: int) -> str:
+        return f"shard-{self.generation}-{number:05}.h5"
 
     def path(self, number: int) -> str:
-        return os.path.join(self.folder, f"shard-{self.generation}-{number:05}.h5")
+        name = self._file_name(number)
+        return self.address.child(name).name if self.address else os.path.join(self.folder, name)
 
     @property
     def runs_folder(self) -> str:
@@ -79,12 +88,16 @@ class ShardSet(NamedTuple):
     def open_shard(self, number: int) -> index.Index:
         """Open a shard, provided that it is still the one that the manifest listed."""
         try:
-            shard = index.open(self.path(number))
+            if self.address:
+                shard = index.open_address(self.address.child(self._file_name(number)))
+            else:
+                shard = index.open(self.path(number))
         except MissingFileError:
-            if os.path.exists(os.path.join(self.folder, MANIFEST)) and read(self.folder).generation != self.generation:
-                raise StaleIndexError(f"the shards in {self.folder} have been rebuilt; open them again") from None
+            with contextlib.suppress(MissingFileError):
+                if read(self.address or self.folder).generation != self.generation:
+                    raise StaleIndexError(f"the shards in {self.folder} have been rebuilt; open them again") from None
             raise
-        if summarise(shard).revision != self.shards[number].revision:
+        if shard._view.state.revision != self.shards[number].revision:
             raise StaleIndexError(f"{shard.path} has changed since its manifest was written; build the set again")
         return shard
 
@@ -106,10 +119,19 @@ def summarise(shard: index.Index) -> Shard:
     return Shard(view.live, view.state.revision, view.segments[0].bounds.tolist() if view.segments else None)
 
 
-def read(folder: str) -> ShardSet:
-    path = os.path.join(folder, MANIFEST)
+def _manifest_in(place: str | Address) -> tuple[str, bytes]:
+    """Return the manifest's name and contents."""
+    if isinstance(place, Address):
+        address = place.child(MANIFEST)
+        return address.name, Transport(address, index.TIMEOUT).fetch([Span(0, LARGEST_MANIFEST)])[0].data
+    path = os.path.join(place, MANIFEST)
     with disk.explained(f"read {path}, which a finished build writes"), open(path, "rb") as file:
-        data = file.read()
+        return path, file.read()
+
+
+def read(place: str | Address) -> ShardSet:
+    folder, address = (place.name, place) if isinstance(place, Address) else (place, None)
+    path, data = _manifest_in(place)
     try:
         document = json.loads(data)
         if document["format"] != FORMAT or document["version"] > VERSION:
@@ -118,7 +140,7 @@ def read(folder: str) -> ShardSet:
                 f"but this kdstore reads {FORMAT!r} up to version {VERSION}; upgrade kdstore"
             )
         shards = [Shard(**shard) for shard in document["shards"]]
-        found = ShardSet(folder, document["generation"], Schema(**document["schema"]), shards)
+        found = ShardSet(folder, document["generation"], Schema(**document["schema"]), shards, address)
         width = space_of(found.schema).tree_dim
         has_boxes = all(np.array(shard.box, float).shape == ((2, width) if shard.points else ()) for shard in shards)
         if not (shards and has_boxes and _OURS.fullmatch(f"runs-{found.generation}")):

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import dask
@@ -24,6 +25,7 @@ from kdstore.io.model import spans
 from kdstore.query.asking import Reach, name_in_distance, names_in_filter
 from kdstore.query.calls import Distance
 from kdstore.reading import read_queries
+from kdstore.remote.address import CACHE_SIZE, address_of, refuse_url
 from kdstore.space import space_of
 
 if TYPE_CHECKING:
@@ -36,14 +38,31 @@ sys.modules["kdstore.sources.model"] = io.model
 
 
 def folder_path(folder: Any) -> str:
+    refuse_url(folder)
     if not isinstance(folder, str | os.PathLike) or "\0" in os.fsdecode(folder):
         raise InputError(f"the first argument must be the folder of the shards, not {type(folder).__name__}")
     return os.path.abspath(os.fsdecode(folder))
 
 
-def open(folder: Path) -> "ShardedIndex":
-    """Read the manifest of a set of shards. A shard itself is opened only by a task that needs it."""
-    return ShardedIndex(manifest.read(folder_path(folder)))
+def open(
+    folder: Path,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    cache: Path | None = None,
+    cache_size: str | int = CACHE_SIZE,
+) -> "ShardedIndex":
+    """Read the manifest of a set of shards. A shard itself is opened only by a task that needs it.
+
+    `folder` may be a URL, with the other arguments of `kdstore.open`. Credentials are never sent to other processes.
+    """
+    return ShardedIndex(manifest.read(address_of(folder, storage_options, cache, cache_size) or folder_path(folder)))
+
+
+def _refuse_unsupported(axes: Any, unique: Any = False) -> None:
+    if axes is not None:
+        raise InputError("on shards, axes isn't supported; build the set on just those coordinates, or use one Index")
+    if unique:
+        raise InputError("on shards, unique isn't supported, since tasks can't see each other's matches; use one Index")
 
 
 class ShardedIndex:
@@ -109,12 +128,15 @@ class ShardedIndex:
         p: float = 2,
         max_distance: Distance = math.inf,
         eps: float = 0,
+        unique: bool = False,
         coords: Any = None,
         skip_invalid: bool = False,
         where: str | None = None,
+        axes: None = None,
         workers: int | None = 1,
     ) -> ShardedNeighbors:
         """Find the `k` nearest points to each query. Unpacks as the lazy arrays `distances, ids`."""
+        _refuse_unsupported(axes, unique)
         options = self._options(p, where, workers, k=k, eps=eps)
         if Reach(self._set.empty_shard()._view, "max_distance", max_distance).varies:
             raise InputError("on shards, max_distance must be one distance; use within for a limit for each query")
@@ -133,9 +155,11 @@ class ShardedIndex:
         coords: Any = None,
         skip_invalid: bool = False,
         where: str | None = None,
+        axes: None = None,
         workers: int | None = 1,
     ) -> ShardedMatches:
         """Find the points within `radius`, one value or one per query. `sort` orders by distance, then id."""
+        _refuse_unsupported(axes)
         blocks, request, _ = self._queries(points, coords, skip_invalid, self._options(p, where, workers))
         tasks = [
             block._replace(data=delayed(answers.within)(*block, request, radii, sort))
@@ -152,9 +176,11 @@ class ShardedIndex:
         coords: Any = None,
         skip_invalid: bool = False,
         where: str | None = None,
+        axes: None = None,
         workers: int | None = 1,
     ) -> da.Array:
         """Count the points within `radius` of each query."""
+        _refuse_unsupported(axes)
         blocks, request, single = self._queries(points, coords, skip_invalid, self._options(p, where, workers))
         tasks = [
             delayed(answers.count_within)(*block, request, radii)

@@ -9,7 +9,7 @@ by their own, and crowded ones by their block's.
 
 import bisect
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import xxhash
@@ -29,6 +29,9 @@ def damaged(place: str, what: str) -> CorruptIndexError:
 
 class Gate:
     """`place` starts the message of an error. Any number of threads may use a gate: a flag is only ever set."""
+
+    is_remote = False  # if it is, a page that isn't trusted hasn't been fetched either, and reads as zeros
+    arrivals = 0  # goes up after pages have been fetched
 
     def __init__(self, entry: Entry, arrays: dict[str, np.ndarray], place: str) -> None:
         self._entry, self._arrays, self._place = entry, arrays, place
@@ -97,21 +100,34 @@ class Gate:
 
     def admit(self, numbers: np.ndarray) -> None:
         """Have some pages of the group trusted, given in ascending order."""
+        for name, pages in self._by_array(numbers):
+            self._admit(name, pages)
+
+    def admit_together(self, wants: Sequence[tuple["Gate", np.ndarray]]) -> None:
+        """Do as `admit` does for several groups of this commit. From a URL, that takes one round of requests."""
+        for gate, numbers in wants:
+            gate.admit(numbers)
+
+    def _by_array(self, numbers: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield the arrays that some ascending pages of the group are in, and their numbers there."""
         start = 0
         while start < len(numbers):
             name = self._names[bisect.bisect_right(self._stops, int(numbers[start]))]
             stop = int(numbers.searchsorted(self.pages[name].stop))
-            self._admit(name, numbers[start:stop] - self.pages[name].start)
+            yield name, numbers[start:stop] - self.pages[name].start
             start = stop
 
     def check(self, name: str) -> None:
         """Compare all of an array with its checksums, even what is trusted."""
-        self._compare(name, CHECKSUMS, range(len(self._entries[CHECKSUMS][name])))
+        self._check_by(name, CHECKSUMS)
 
     def check_pages(self, name: str) -> None:
         """Do as `check` does with the pages' own checksums, if there are any. That also finds damage to those."""
         if PAGE_CHECKSUMS in self._arrays:
-            self._compare(name, PAGE_CHECKSUMS, range(len(self.pages[name])))
+            self._check_by(name, PAGE_CHECKSUMS)
+
+    def _check_by(self, name: str, table: str) -> None:
+        self._compare(name, table, range(len(self._entries[table][name])))
 
     # From here on, pages and blocks are counted from the start of their array.
 

@@ -65,18 +65,19 @@ class Group:
 
     @functools.cached_property
     def gate(self) -> gate.Gate:
-        return gate.Gate(self.entry, self.arrays, self._place)
+        return gate.Gate(self.entry, self.arrays, self.place)
 
     @functools.cached_property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.arrays.values())
 
     @property
-    def _place(self) -> str:
+    def place(self) -> str:
+        """How a message about damage starts."""
         return f"{self.path} is damaged in /{self.name}"
 
     def damaged(self, what: str) -> CorruptIndexError:
-        return gate.damaged(self._place, what)
+        return gate.damaged(self.place, what)
 
     def expect(self, bulk: bool) -> None:
         """Tell the system whether reads will cover much of the group, or a few scattered pages."""

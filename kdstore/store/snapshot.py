@@ -51,6 +51,13 @@ def damaged_end(descriptor: int, snapshot: Snapshot) -> str | None:
     return f"its superblock, at bytes 0 to {superblock.SIZE}" if snapshot.superblock else None
 
 
+def check_manifest(text: bytes, trailer: Trailer, path: str) -> None:
+    if xxhash.xxh3_64_intdigest(text) != trailer.manifest_checksum:
+        raise CorruptIndexError(
+            f"{path} is damaged: its manifest, at byte {trailer.manifest_offset}, fails its checksum"
+        )
+
+
 def read_snapshot(descriptor: int, path: str, known: Snapshot | None = None) -> Snapshot:
     """Map the file's newest commit. Groups that `known` has mapped already are shared with it."""
     if hasattr(os, "posix_fadvise"):
@@ -58,10 +65,7 @@ def read_snapshot(descriptor: int, path: str, known: Snapshot | None = None) -> 
     trailer = _find_trailer(descriptor, path)
     if trailer:
         text = os.pread(descriptor, trailer.manifest_size, trailer.manifest_offset)
-        if xxhash.xxh3_64_intdigest(text) != trailer.manifest_checksum:
-            raise CorruptIndexError(
-                f"{path} is damaged: its manifest, at byte {trailer.manifest_offset}, fails its checksum"
-            )
+        check_manifest(text, trailer, path)
         state, entries = manifest.decode(text, path)
     else:
         from kdstore.store.hdf5 import read_manifest

@@ -16,6 +16,7 @@ from kdstore.kernels.arguments import DAMAGED, FIRST_CHILD, GATED_ARRAYS, LEAF_B
 from kdstore.store import columns
 from kdstore.store.groups import Group
 from kdstore.system.threads import share_out
+from kdstore.tree.fetched_ids import FetchedIds
 from kdstore.tree.masks import is_open, leaves_of, listed_slots, open_before, unpack_masks
 from kdstore.tree.rows import Rows
 from kdstore.tree.trust import SEARCHED_ARRAYS, TRUSTED, GatedTrees, TreeGate
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 LEAVES_PER_SEEK = 256  # a scattered read costs about as much as this many leaves read in sequence
 # Deletes can have emptied whole subtrees, which are then worth marking, once they pass this share and this number.
 MARKED_SHARE, MARKED_DELETES = 1 / 64, 4096
+GRAIN = 4096  # slots or nodes in a piece of work
 SHORT_TEXT = 64  # bytes. Counting every value of a column as this long at most wastes little, and needs no reading
 NO_LEAF_MASKS, NO_NODE_MASKS = np.empty(0, np.uint32), np.empty(0, np.uint8)
 
@@ -57,6 +59,10 @@ class Segment:
     @functools.cached_property
     def _for_lookups(self) -> GatedTrees:
         return GatedTrees([TreeGate(self.group, GATED_ARRAYS)], [self.tree()])
+
+    @functools.cached_property
+    def _fetched_ids(self) -> FetchedIds:
+        return FetchedIds(self.group)
 
     @functools.cached_property
     def live_masks(self) -> np.ndarray:
@@ -100,11 +106,18 @@ class Segment:
         return self.tree(self.live_masks if self.deleted else NO_LEAF_MASKS)
 
     def _run(self, make_call: Callable[[], calls.Call], total: int, workers: int = 1) -> None:
-        if share_out(make_call, total, workers, grain=4096) == DAMAGED:
+        self._require_sound(share_out(make_call, total, workers, GRAIN))
+
+    def _require_sound(self, outcome: int) -> None:
+        if outcome == DAMAGED:
             raise self.group.damaged("a slot or a node number is out of range")
 
-    def _run_on_tree(self, bind: Callable[[calls.Forest], calls.Call], total: int, workers: int) -> None:
-        self._run(lambda: self._for_lookups.call(bind), total, workers)
+    def _run_on_tree(
+        self, bind: Callable[[calls.Forest], calls.Call], total: int, workers: int, *kept: np.ndarray
+    ) -> None:
+        """`kept` are outputs that the kernel may leave partly as they were."""
+        outcome = self._for_lookups.run(lambda gated: share_out(lambda: gated(bind), total, workers, GRAIN), sums=kept)
+        self._require_sound(outcome)
 
     def nodes(self, numbers: slice) -> tuple[np.ndarray, np.ndarray]:
         """Return the boxes and the links of a range of nodes."""
@@ -133,11 +146,23 @@ class Segment:
 
     def find(self, ids: np.ndarray, workers: int = 1) -> np.ndarray:
         """Return the slot of each id, deleted or not, or -1 if it isn't stored here."""
+        if not self._for_lookups.is_partial:
+            return self._look_up(ids, workers)
+        slots, own = np.full(len(ids), -1), np.flatnonzero((ids >= self.ids.start) & (ids < self.ids.stop))
+        slots[own] = self._fetched_ids.find(ids[own] - self.ids.start)
+        if len(rest := own[slots[own] < 0]):
+            slots[rest] = self._look_up(ids[rest], workers)
+        return slots
+
+    def _look_up(self, ids: np.ndarray, workers: int) -> np.ndarray:
         slots, by_id = np.full(len(ids), -1), self.group.arrays["by_id"]
         for group in self.groups:  # the rows will be read next
             group.expect(bulk=len(ids) > self.leaves // LEAVES_PER_SEEK)
         self._run_on_tree(
-            lambda tree: calls.find_slots(tree, len(self.ids), by_id=by_id, ids=ids, slots=slots), len(ids), workers
+            lambda tree: calls.find_slots(tree, len(self.ids), by_id=by_id, ids=ids, slots=slots),
+            len(ids),
+            workers,
+            slots,
         )
         return slots
 

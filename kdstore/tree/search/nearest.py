@@ -12,7 +12,9 @@ from kdstore.tree.grouping import NO_ORDER, spatial_order
 from kdstore.tree.search.arrays import empty_arrays
 from kdstore.tree.search.packets import bind_packets, packing_for
 from kdstore.tree.search.scope import Scope
+from kdstore.tree.search.scout import scout_nearest
 from kdstore.tree.segment import Segment
+from kdstore.tree.trust import Gated
 
 NO_ROWS = np.empty(0, np.int64)
 WAVE = 1 << 21  # queries put in order at a time
@@ -37,14 +39,30 @@ def bind_nearest(metric: Metric, wanted: Wanted, batch: Batch, forest: calls.For
 
 
 def _run(scope: Scope, metric: Metric, wanted: Wanted, batch: Batch, count: int, workers: int) -> None:
+    def kth(subtree: Scope, queries: np.ndarray) -> np.ndarray:
+        found = Batch(queries, NO_ORDER, NO_ROWS, Fixed(-1), *blank_results(subtree, len(queries), wanted.k))
+        subtree.gated.run(functools.partial(_search_with, subtree, metric, wanted, found, len(queries), 1))
+        return found.distances[:, -1]
+
+    def scout() -> None:
+        scout_nearest(scope, metric, batch.queries, wanted.k, wanted.max_distance, kth)
+
+    if scope.gated.run(functools.partial(_search_with, scope, metric, wanted, batch, count, workers), scout):
+        raise scope.damaged()
+
+
+def _search_with(
+    scope: Scope, metric: Metric, wanted: Wanted, batch: Batch, count: int, workers: int, gated: Gated
+) -> int:
     grain = 1 if 2 * wanted.k > POOLED else MAX_SQUAD
-    packing = packing_for(scope, metric, wanted, batch, count)
+    # A packet reads more than its queries need, which is cheap only if that is at hand.
+    packing = None if scope.gated.is_partial else packing_for(scope, metric, wanted, batch, count)
 
     def general(order: np.ndarray) -> calls.Call:
-        return scope.gated.call(functools.partial(bind_nearest, metric, wanted, batch._replace(order=order)))
+        return gated(functools.partial(bind_nearest, metric, wanted, batch._replace(order=order)))
 
     def packets_first(packing: Packing) -> calls.Call:
-        in_packets = scope.gated.call(functools.partial(bind_packets, metric, wanted, batch, packing))
+        in_packets = gated(functools.partial(bind_packets, metric, wanted, batch, packing))
         for_the_rest = functools.cache(lambda: general(packing.left))  # which may never have to be compiled
 
         def call(start: int, stop: int) -> int:
@@ -54,11 +72,8 @@ def _run(scope: Scope, metric: Metric, wanted: Wanted, batch: Batch, count: int,
         return call
 
     if packing is None:
-        outcome = share_out(lambda: general(batch.order), count, workers, grain)
-    else:
-        outcome = share_out(lambda: packets_first(packing), count, workers, packing.block)
-    if outcome:
-        raise scope.damaged()
+        return share_out(lambda: general(batch.order), count, workers, grain)
+    return share_out(lambda: packets_first(packing), count, workers, packing.block)
 
 
 def blank_results(scope: Scope, count: int, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -95,6 +110,7 @@ def search_own(
     """Find the neighbours of a slab of stored points, leaf by leaf. Slot `i` fills row `rows[i]`, unless -1."""
     if not scope.points:
         return
+    scope.gated.fetch_all()
     own = scope.segments.index(segment)
     scope = scope.only([own, *(other for other in range(len(scope.trees)) if other != own)])
     points, order = segment.points_at(np.arange(slab.start, slab.stop), workers), _whole_leaves(rows >= 0)

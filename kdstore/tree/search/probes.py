@@ -41,6 +41,10 @@ class Probe:
         """Search, check the pages that were read, and return whether the answer is complete."""
         outcome = call(start, stop)
         if self._unsure[0]:
+            if self._watch.is_partial:  # the general search knows how to fetch them in few rounds
+                self._watch.take_lacking()
+                self._watch.catch_up()
+                return False
             self._watch.admit()
         return not outcome
 

@@ -1,7 +1,7 @@
 """Runs the range kernel: counts hits, collects them, or streams them in pieces of bounded size."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -27,7 +27,9 @@ from kdstore.tree.grouping import NO_ORDER, spatial_order
 from kdstore.tree.masks import leaves_of, unpack_masks
 from kdstore.tree.search.arrays import empty_arrays
 from kdstore.tree.search.scope import Scope
+from kdstore.tree.search.scout import scout_regions
 from kdstore.tree.segment import Segment
+from kdstore.tree.trust import Gated
 
 PIECE = 1 << 20  # hits in one streamed piece
 NO_INTS, NO_FLOATS = np.empty(0, np.int64), np.empty(0)
@@ -96,23 +98,38 @@ class RangeSearch:
         self._counts: np.ndarray | None = None
         self._is_doubtful = False
 
-    def run(self, bind: Callable[[Metric, calls.Forest, Regions], Call], hits: int = 0) -> None:
-        """Search into a sink. `bind` is called once for each thread."""
+    def run(
+        self,
+        bind: Callable[[Metric, calls.Forest, Regions], Call],
+        hits: int = 0,
+        sums: Sequence[np.ndarray] = (),
+        only_counts: bool = False,
+    ) -> None:
+        """Search into a sink. `bind` is called once for each thread.
+
+        `sums` are all that the sink adds to. Without them it can't start again, so remote trees are fetched whole.
+        """
         scope = self._scope
         if scope.points and self.size:
             scope.expect(self.size, hits)
             # A few regions may each be huge. Many are dealt in whole teams, as stored leaves must be.
             grain = TEAM if self._is_stored or self.size >= 8 * TEAM else 1
 
-            def make_call() -> Call:
-                return scope.gated.call(lambda forest: bind(self._metric, forest, self._regions))
+            def search(gated: Gated) -> int:
+                def make_call() -> Call:
+                    return gated(lambda forest: bind(self._metric, forest, self._regions))
 
-            if (outcome := share_out(make_call, self.size, self._workers, grain)) == DAMAGED:
+                return share_out(make_call, self.size, self._workers, grain)
+
+            if self._is_stored or not sums:
+                scope.gated.fetch_all()
+            scout = functools.partial(scout_regions, scope, self._metric, self._regions, only_counts)
+            if (outcome := scope.gated.run(search, scout, sums)) == DAMAGED:
                 raise scope.damaged()
             self._is_doubtful |= outcome == UNUSUAL
 
     def _run(self, hits: Hits) -> None:
-        self.run(functools.partial(calls.search_ranges, hits=hits), len(hits.ids))
+        self.run(functools.partial(calls.search_ranges, hits=hits), len(hits.ids), [hits.cursors], not len(hits.ids))
 
     def count(self) -> np.ndarray:
         if self._counts is None:

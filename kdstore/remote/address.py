@@ -1,0 +1,93 @@
+"""A URL with all that is needed to read it. Its secrets go into requests, and nowhere else."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from kdstore.common import options
+from kdstore.errors import InputError
+
+CACHE_SIZE = "10GB"
+_URL = re.compile(r"(?:\w+::)*[A-Za-z][A-Za-z0-9+.-]+://")  # one letter would be a drive
+_LOGIN = re.compile(r"(?<=://)[^/?#]*@|(?<=://)[^/@:]*:(?!\d+/)[^@]*@")  # a password may hold a slash
+_CONTAINER = re.compile(r"abfss?://[^/:]*@")  # Azure puts a container's name where a login would be
+# The storage options that say where an object is, and can't say who is asking.
+_PUBLIC_OPTIONS = frozenset({"account_name", "anon", "endpoint_url", "profile", "region_name", "requester_pays"})
+
+
+def is_url(path: object) -> bool:
+    return isinstance(path, str) and _URL.match(path) is not None
+
+
+def chain_of(url: str) -> list[str]:
+    """Split a URL such as zip://index.h5::s3://bucket/all.zip, whose first file system lies in the next."""
+    return re.split(r"::(?=\w+://)", url)
+
+
+def without_secrets(url: str) -> str:
+    """Return a URL with no login, query string or fragment."""
+    links = (link if _CONTAINER.match(link) else _LOGIN.sub("", link) for link in chain_of(url))
+    return "::".join(re.split(r"[?#]", link, maxsplit=1)[0] for link in links)
+
+
+def _public(given: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in given.items() if name in _PUBLIC_OPTIONS}
+    kept = {name: without_secrets(value) if is_url(value) else value for name, value in kept.items()}
+    inner = {name: _public(value) for name, value in given.items() if isinstance(value, Mapping) and name != "headers"}
+    return kept | {name: value for name, value in inner.items() if value}
+
+
+class Caching(NamedTuple):
+    folder: str
+    size: int
+
+
+class Address:
+    """`has_lost_secrets` says that this came out of a pickle, and that the original had more."""
+
+    def __init__(
+        self, url: str, storage_options: dict[str, Any], caching: Caching | None, has_lost_secrets: bool = False
+    ) -> None:
+        self.url, self.storage_options, self.caching = url, storage_options, caching
+        self.name, self.has_lost_secrets = without_secrets(url), has_lost_secrets
+
+    def __repr__(self) -> str:
+        return f"<Address {self.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        public = _public(self.storage_options)
+        has_lost = self.has_lost_secrets or (self.name, public) != (self.url, self.storage_options)
+        return Address, (self.name, public, self.caching, has_lost)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Address":
+        return self
+
+    def child(self, name: str) -> "Address":
+        """Return the address of a file in this folder. A query string goes with it."""
+        links = chain_of(self.url)
+        first = next(number for number, link in enumerate(links) if "://" in link)
+        folder, mark, query = links[first].partition("?")
+        links[first] = f"{folder if folder.endswith('/') else folder + '/'}{name}{mark}{query}"
+        return Address("::".join(links), self.storage_options, self.caching, self.has_lost_secrets)
+
+
+def address_of(path: Any, storage_options: Any, cache: Any, cache_size: Any) -> Address | None:
+    """Check the arguments of `open`. Returns None if `path` is no URL."""
+    if not isinstance(storage_options, Mapping | None):
+        raise InputError(f"storage_options must be a dict, not {type(storage_options).__name__}")
+    if not isinstance(cache, str | os.PathLike | None) or is_url(cache):
+        raise InputError("cache must be the path of a local folder")
+    if not is_url(path):
+        if storage_options or cache is not None:
+            raise InputError("storage_options and cache are for a URL, such as s3://bucket/index.h5, not for a path")
+        return None
+    size = int(options.memory_bytes(cache_size, "cache_size"))
+    caching = None if cache is None else Caching(os.path.abspath(os.path.expanduser(os.fsdecode(cache))), size)
+    return Address(path, dict(storage_options or {}), caching)
+
+
+def refuse_url(path: Any) -> None:
+    """Raise if something is about to be written to a URL."""
+    if is_url(path):
+        raise InputError(f"{without_secrets(path)} is a URL, which can only be read; write a local file, and upload it")
