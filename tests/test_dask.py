@@ -463,7 +463,7 @@ def test_the_forms_of_joins_are_refused(folder, rng):
     with pytest.raises(kdstore.InputError, match="on shards"):
         sharded.count_within(queries, "@x")
     for name in ("axes", "unique"):
-        with pytest.raises(TypeError, match=name):
+        with pytest.raises(kdstore.InputError, match=f"on shards, {name}"):
             sharded.nearest(queries, **{name: 1})
 
 

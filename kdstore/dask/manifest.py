@@ -22,7 +22,7 @@ import pyarrow as pa
 from kdstore import index, io
 from kdstore.errors import CorruptIndexError, FormatError, MissingFileError, StaleIndexError
 from kdstore.remote.address import Address
-from kdstore.remote.protocols import Span
+from kdstore.remote.protocols import ByteRange
 from kdstore.remote.transport import Transport
 from kdstore.space import space_of
 from kdstore.space.meaning import meaning_in
@@ -123,7 +123,7 @@ def _manifest_in(place: str | Address) -> tuple[str, bytes]:
     """Return the manifest's name and contents."""
     if isinstance(place, Address):
         address = place.child(MANIFEST)
-        return address.name, Transport(address, index.TIMEOUT).fetch([Span(0, LARGEST_MANIFEST)])[0].data
+        return address.name, Transport(address, index.TIMEOUT).fetch([ByteRange(0, LARGEST_MANIFEST)])[0].data
     path = os.path.join(place, MANIFEST)
     with disk.explained(f"read {path}, which a finished build writes"), open(path, "rb") as file:
         return path, file.read()

@@ -8,7 +8,7 @@ the same ETag. Where there are no ETags, it is asked for again once the round is
 from collections.abc import Sequence
 
 from kdstore.errors import CorruptIndexError, FormatError, MissingFileError, StaleIndexError
-from kdstore.remote.protocols import Reply, Span
+from kdstore.remote.protocols import ByteRange, Reply
 from kdstore.remote.transport import ATTEMPTS, Transport
 from kdstore.store import superblock
 from kdstore.store.snapshot import check_manifest
@@ -24,14 +24,14 @@ class Commit:
         self._transport, self._name = transport, name
         self._versions: set[str | None] = set()  # the ETags of objects that have this commit
         self.trailer, self.end, tail = self._find()
-        self._witness = Span(self.end - TRAILER_SIZE, self.end)
+        self._witness = ByteRange(self.end - TRAILER_SIZE, self.end)
         start, size = self.trailer.manifest_offset, self.trailer.manifest_size
         place = start - (self.end - len(tail))
-        self.manifest = tail[place : place + size] if place >= 0 else self.read([Span(start, start + size)])[0]
+        self.manifest = tail[place : place + size] if place >= 0 else self.read([ByteRange(start, start + size)])[0]
         check_manifest(self.manifest, self.trailer, name)
 
     def _head(self) -> bytes:
-        return self._transport.fetch([Span(0, superblock.SIZE)])[0].data
+        return self._transport.fetch([ByteRange(0, superblock.SIZE)])[0].data
 
     def _find(self) -> tuple[Trailer, int, bytes]:
         """Return the trailer, the end of the file, and the bytes before that."""
@@ -44,7 +44,7 @@ class Commit:
             is_cut_short = False
             if (found := Superblock.unpack(head)) and found.end > TRAILER_SIZE:
                 start = max(found.end - TAIL, 0)
-                tail = self._transport.fetch([Span(start, found.end)])[0].data
+                tail = self._transport.fetch([ByteRange(start, found.end)])[0].data
                 trailer, is_cut_short = Trailer.unpack(tail[-TRAILER_SIZE:]), start + len(tail) < found.end
                 if trailer and trailer.superblock == head and not is_cut_short:
                     return trailer, found.end, tail
@@ -59,7 +59,7 @@ class Commit:
             )
         raise StaleIndexError(f"{self._name} kept changing while it was being opened; try again")
 
-    def read(self, spans: Sequence[Span]) -> list[bytes]:
+    def read(self, spans: Sequence[ByteRange]) -> list[bytes]:
         """Return some ranges of the file as this commit has them."""
         for _ in range(ATTEMPTS):
             replies = self._witnessed(spans)
@@ -71,7 +71,7 @@ class Commit:
                 return [reply.data for reply in replies]
         raise self._stale("keeps changing")
 
-    def _witnessed(self, spans: Sequence[Span]) -> list[Reply]:
+    def _witnessed(self, spans: Sequence[ByteRange]) -> list[Reply]:
         try:
             *replies, witness = self._transport.fetch([*spans, self._witness])
         except MissingFileError:

@@ -20,7 +20,7 @@ from kdstore.kernels.arguments import PAGE
 from kdstore.remote.address import Caching
 from kdstore.remote.cache import Cache
 from kdstore.remote.commit import Commit
-from kdstore.remote.protocols import Span
+from kdstore.remote.protocols import ByteRange
 from kdstore.store.drafts import CHECKED_BYTES, CHECKSUMS, PAGE_CHECKSUMS
 from kdstore.store.gate import Gate
 from kdstore.store.groups import Group
@@ -56,11 +56,11 @@ class Mirror:
         return self._locks.setdefault(os.getpid(), threading.Lock())
 
     @contextlib.contextmanager
-    def filled(self, pieces: Sequence[Span]) -> Iterator[None]:
+    def filled(self, pieces: Sequence[ByteRange]) -> Iterator[None]:
         """Copy some pieces of the file, for the block to check. If it raises nothing, the cache gets them."""
         held = self._cache.get(piece.start for piece in pieces) if self._cache and pieces else {}
         runs = _runs(sorted(piece for piece in pieces if piece.start not in held))
-        replies = self._commit.read([Span(run[0].start, run[-1].stop) for run in runs]) if runs else []
+        replies = self._commit.read([ByteRange(run[0].start, run[-1].stop) for run in runs]) if runs else []
         fetched = {
             start: memoryview(data)[start - run[0].start : stop - run[0].start]
             for run, data in zip(runs, replies, strict=True)
@@ -79,9 +79,9 @@ class Mirror:
             self._cache.put(fetched)
 
 
-def _runs(pieces: list[Span]) -> list[list[Span]]:
+def _runs(pieces: list[ByteRange]) -> list[list[ByteRange]]:
     """Group ascending pieces, so that neighbours share a request."""
-    runs: list[list[Span]] = []
+    runs: list[list[ByteRange]] = []
     for piece in pieces:
         if runs and piece.start - runs[-1][-1].stop < PAGE and piece.stop - runs[-1][0].start <= REQUEST_BYTES:
             runs[-1].append(piece)
@@ -100,7 +100,7 @@ class FetchingGate(Gate):
         self._mirror = mirror
         self._table = PAGE_CHECKSUMS if PAGE_CHECKSUMS in group.arrays else CHECKSUMS
         self._unit = CHECKED_BYTES[self._table]
-        self._held_sums: set[Span] = set()
+        self._held_sums: set[ByteRange] = set()
 
     def admit(self, numbers: np.ndarray) -> None:
         self.admit_together([(self, numbers)])
@@ -123,7 +123,7 @@ class FetchingGate(Gate):
             for part in cuts(np.array([stop - start for start, stop in pieces]), ROUND_BYTES) if pieces else ():
                 self._fetch(lacking[part], pieces[part])
 
-    def _fetch(self, lacking: list[tuple["FetchingGate", str, int]], pieces: list[Span]) -> None:
+    def _fetch(self, lacking: list[tuple["FetchingGate", str, int]], pieces: list[ByteRange]) -> None:
         """Get some units and their checksums in one round, and trust them."""
         units: dict[tuple[FetchingGate, str], list[int]] = {}
         for gate, name, unit in lacking:
@@ -136,11 +136,11 @@ class FetchingGate(Gate):
         for piece, gate in sums.items():
             gate._held_sums.add(piece)
 
-    def _piece(self, name: str, number: int, size: int) -> Span:
+    def _piece(self, name: str, number: int, size: int) -> ByteRange:
         offset = self._entry.offset(name)
-        return Span(offset + number * size, offset + min((number + 1) * size, self._arrays[name].nbytes))
+        return ByteRange(offset + number * size, offset + min((number + 1) * size, self._arrays[name].nbytes))
 
-    def _sums_for(self, name: str, units: list[int]) -> set[Span]:
+    def _sums_for(self, name: str, units: list[int]) -> set[ByteRange]:
         """Return the pieces of the table that some units need, and that haven't been fetched."""
         first = self._entries[self._table][name].start
         numbers = {(first + unit) // SUMS_PER_PIECE for unit in units}

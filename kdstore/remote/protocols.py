@@ -17,7 +17,7 @@ CONNECTIONS = 64  # requests under way at a time
 NOT_SATISFIABLE = 416
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     start: int
     stop: int
 
@@ -40,7 +40,7 @@ class ShortRead(Exception):
     """A reply wasn't the range that was asked for."""
 
 
-Getter = Callable[[Span], Awaitable[Reply]]
+Getter = Callable[[ByteRange], Awaitable[Reply]]
 
 
 def getter_for(address: Address) -> Getter:
@@ -71,11 +71,11 @@ def getter_for(address: Address) -> Getter:
     raise failure
 
 
-def _range_header(span: Span) -> str:
+def _range_header(span: ByteRange) -> str:
     return f"bytes={span.start}-{span.stop - 1}"
 
 
-def _promised(span: Span, content_range: str | None, length: int | None) -> int:
+def _promised(span: ByteRange, content_range: str | None, length: int | None) -> int:
     """Return the size that the body must have, given a reply's headers."""
     if content_range is None:
         if span.start == 0 and length is not None and length <= span.stop:  # the range is all of the object
@@ -94,7 +94,7 @@ def _whole(data: bytes, size: int, version: str | None) -> Reply:
     return Reply(data, version)
 
 
-async def _get_http(system: Any, path: str, span: Span) -> Reply:
+async def _get_http(system: Any, path: str, span: ByteRange) -> Reply:
     headers = {**system.kwargs.get("headers", {}), "Range": _range_header(span), "Accept-Encoding": "identity"}
     session = await system.set_session()
     async with session.get(system.encode_url(path), **system.kwargs | {"headers": headers}) as reply:
@@ -106,7 +106,7 @@ async def _get_http(system: Any, path: str, span: Span) -> Reply:
         return _whole(await reply.read(), size, reply.headers.get("ETag"))
 
 
-async def _get_s3(system: Any, path: str, span: Span) -> Reply:
+async def _get_s3(system: Any, path: str, span: ByteRange) -> Reply:
     from botocore.exceptions import ClientError
 
     bucket, key, version = system.split_path(path)
@@ -126,7 +126,7 @@ async def _get_s3(system: Any, path: str, span: Span) -> Reply:
         reply["Body"].close()
 
 
-async def _get_any(system: Any, path: str, span: Span) -> Reply:
+async def _get_any(system: Any, path: str, span: ByteRange) -> Reply:
     if system.async_impl:
         data = await system._cat_file(path, start=span.start, end=span.stop)  # fsspec's name for the coroutine
     else:

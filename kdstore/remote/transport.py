@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from kdstore.errors import AccessError, KDStoreError, MissingFileError, StorageError
 from kdstore.remote.address import Address
-from kdstore.remote.protocols import CONNECTIONS, BadStatus, RangesIgnored, Reply, ShortRead, Span, getter_for
+from kdstore.remote.protocols import CONNECTIONS, BadStatus, ByteRange, RangesIgnored, Reply, ShortRead, getter_for
 
 ATTEMPTS = 4
 FIRST_PAUSE = 0.2  # seconds at most before the second attempt. Each later pause is three times the last
@@ -27,7 +27,7 @@ class Transport:
         self._address, self._timeout = address, timeout
         self._get, self._process = getter_for(address), os.getpid()
 
-    def fetch(self, spans: Sequence[Span]) -> list[Reply]:
+    def fetch(self, spans: Sequence[ByteRange]) -> list[Reply]:
         """Make one round of requests."""
         from fsspec.asyn import get_loop
 
@@ -42,7 +42,7 @@ class Transport:
         _log.debug(f"{self._address.name}: {counts['bytes']:,} bytes in {len(spans):,} requests", extra=counts)
         return replies
 
-    async def _round(self, spans: Sequence[Span]) -> list[Reply]:
+    async def _round(self, spans: Sequence[ByteRange]) -> list[Reply]:
         replies, waiting = [Reply(b"")] * len(spans), enumerate(spans)
 
         async def work() -> None:
@@ -57,7 +57,7 @@ class Transport:
                 worker.cancel()
         return replies
 
-    async def _request(self, span: Span) -> Reply:
+    async def _request(self, span: ByteRange) -> Reply:
         for attempt in range(ATTEMPTS):
             if attempt:
                 await asyncio.sleep(FIRST_PAUSE * 3 ** (attempt - 1) * random.uniform(0.5, 1))
