@@ -112,7 +112,7 @@ def shapes_of(neighbourhoods: Neighbourhoods, near: Balls | Lists) -> Columns:
         share_out(lambda: gather, size, near.workers, grain=256)
     else:
         RangeSearch(neighbourhoods.selection.scope(), *near).run(
-            functools.partial(calls.moments_of_ranges, moments=moments)
+            functools.partial(calls.moments_of_ranges, moments=moments), sums=[moments.sums]
         )
     eigenvalues, normals = np.empty((2, size, view.space.dim))
     decompose = calls.decompose(moments.sums, eigenvalues=eigenvalues, normals=normals)

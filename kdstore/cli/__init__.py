@@ -11,6 +11,7 @@ import kdstore
 from kdstore.cli import changing, compiling, inspecting, predicting, searching
 from kdstore.cli.console import listening
 from kdstore.cli.failures import failures_reported
+from kdstore.cli.opening import url_options
 
 
 class _Program(click.Group):
@@ -50,5 +51,6 @@ class _Program(click.Group):
     ],
 )
 @click.version_option(kdstore.__version__, message="kdstore %(version)s")
-def main() -> None:
+@url_options
+def main(**_: Any) -> None:
     """Build a k-d tree in a file, keep it growing, and query it without loading it."""

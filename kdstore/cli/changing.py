@@ -15,6 +15,7 @@ from kdstore.cli.console import progress_bars, report
 from kdstore.common.messages import counted, show
 from kdstore.common.names import find
 from kdstore.io.model import Cells
+from kdstore.remote.address import refuse_url
 
 
 def _holds_points(path: str, coords: str | None, text: io.TextOptions) -> bool:
@@ -52,6 +53,7 @@ def build(path: str, files: tuple[str, ...], period: list[float] | None, scale: 
     """Index the points in files. A FILE of - is standard input."""
     from kdstore.io.files import format_by_name
 
+    refuse_url(path)
     # With INDEX left out, --overwrite would destroy the first FILE.
     if path == "-" or format_by_name(path) not in (None, "HDF5"):
         raise click.UsageError(f"{path} is named like a file of points; name the index first, as in index.h5")

@@ -5,6 +5,7 @@ import click
 import kdstore
 from kdstore.cli import arguments
 from kdstore.cli.console import report
+from kdstore.cli.opening import opened
 
 
 @click.command()
@@ -20,5 +21,5 @@ def compile(paths: tuple[str, ...]) -> None:
         if progress.done == 0:
             report(f"preparing {progress.stage}")
 
-    kdstore.compile(*paths, progress=announce)
+    kdstore.compile(*map(opened, paths), progress=announce)
     report("ready")

@@ -5,14 +5,15 @@ from typing import Any
 
 import click
 
-import kdstore
 from kdstore.cli import arguments
 from kdstore.cli.arguments import EVERY, Point
 from kdstore.cli.console import progress_bars, report, say
+from kdstore.cli.opening import opened
 from kdstore.cli.output import fills_terminal
 from kdstore.cli.queries import typed_points
 from kdstore.common.messages import counted
 from kdstore.io.inputs import refuse_overwriting
+from kdstore.remote.address import is_url
 
 
 @click.command()
@@ -20,7 +21,7 @@ from kdstore.io.inputs import refuse_overwriting
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 def info(path: str, as_json: bool) -> None:
     """Describe an index and its health."""
-    facts = kdstore.open(path).info()
+    facts = opened(path).info()
     if as_json:
         for line in json.dumps(facts, indent=2).splitlines():
             say(line)
@@ -59,9 +60,9 @@ def info(path: str, as_json: bool) -> None:
 @arguments.quiet
 def verify(path: str) -> None:
     """Check every checksum, and the tree's invariants."""
-    index = kdstore.open(path)
+    index = opened(path)
     index.verify()
-    report(f"{path} is ok: {counted(len(index))}")
+    report(f"{index.path if is_url(path) else path} is ok: {counted(len(index))}")
 
 
 @click.command()
@@ -77,7 +78,7 @@ def export(path: str, where: str | None, columns: list[str] | None, no_ids: bool
         raise click.UsageError("with --no-ids and no --columns there is nothing to write")
     names = None if columns == EVERY else columns
     with progress_bars(wanted=not fills_terminal(output)) as draw:
-        kdstore.open(path).export(output or "-", where=where, columns=names, ids=not no_ids, progress=draw)
+        opened(path).export(output or "-", where=where, columns=names, ids=not no_ids, progress=draw)
 
 
 @click.command()
@@ -85,7 +86,7 @@ def export(path: str, where: str | None, columns: list[str] | None, no_ids: bool
 @click.option("--depth", default=3, metavar="N", help="Levels to show below the root.")
 def tree(path: str, depth: int) -> None:
     """Print the tree, with its splits, boxes and counts."""
-    index = kdstore.open(path)
+    index = opened(path)
     nodes, facts = index.nodes(depth), index.info()
     axes = facts["coords"] if facts["space"] == "flat" else "xyz"
     if facts["space"] != "flat":
@@ -114,7 +115,7 @@ def plot(path: str, output: str, point: Point | None, axes: list[str] | None, **
     from kdstore.plot import save
 
     refuse_overwriting(output, path)
-    index = kdstore.open(path)
+    index = opened(path)
     if point is not None:
         typed_points(index, [point])  # for its errors, which speak of --point
     names = index.info()["coords"]

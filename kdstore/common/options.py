@@ -65,9 +65,9 @@ def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     return value
 
 
-def memory_bytes(memory: Any) -> float:
-    size = quantity("memory", memory, _SIZES) if isinstance(memory, str) else memory
-    return min(number("memory", size, LEAST_MEMORY, " bytes"), 2.0**60)
+def memory_bytes(memory: Any, name: str = "memory") -> float:
+    size = quantity(name, memory, _SIZES) if isinstance(memory, str) else memory
+    return min(number(name, size, LEAST_MEMORY, " bytes"), 2.0**60)
 
 
 def worker_count(workers: Any) -> int:

@@ -44,7 +44,7 @@ class Folded(NamedTuple):
 
 def fold_ranges(search: RangeSearch, folding: Folding) -> Folded:
     terms = folding.terms(search.size)
-    search.run(functools.partial(calls.fold_ranges, terms=terms))
+    search.run(functools.partial(calls.fold_ranges, terms=terms), sums=[terms.weights, terms.folded])
     return Folded(terms.weights, terms.folded)
 
 
