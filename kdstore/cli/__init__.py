@@ -13,6 +13,7 @@ import kdstore
 from kdstore.cli import answering, changing, compiling, inspecting, predicting, searching
 from kdstore.cli.console import listening
 from kdstore.cli.failures import failures_reported
+from kdstore.cli.opening import url_options
 
 
 class _Program(click.Group):
@@ -58,6 +59,7 @@ class _Program(click.Group):
     ],
 )
 @click.version_option(kdstore.__version__, message="kdstore %(version)s")
-def main() -> None:
+@url_options
+def main(**_: Any) -> None:
     """Build a k-d tree in a file, keep it growing, and query it without loading it."""
     atexit.register(gc.freeze)  # or Python looks through every library's objects for garbage as it exits
