@@ -25,6 +25,7 @@ MODULES = (
     "joins",
     "dropin",
     "answers",
+    "remote",
     "commands",
     "formats_las",
     "formats_geo",
