@@ -9,6 +9,7 @@ from storage_checks import beside, contents, expected, finish, labelled, plain_c
 
 import kdstore
 from kdstore.system import disk
+from kdstore.system.threads import in_order, share_out
 
 
 @pytest.fixture
@@ -184,3 +185,21 @@ def test_a_child_does_not_keep_the_lock_of_a_parent_that_died(index, path):
     finish(start(script, path))  # the child holds the pipes, so this waits for it too
 
     assert stored(path) == expected(range(101)) and beside(path) == []
+
+
+def test_work_on_a_pool_stops_once_its_results_are_not_wanted():
+    started = threading.Event()
+
+    def endless(start, stop):
+        started.set()
+        time.sleep((stop - start) / 1000)
+        return 0
+
+    def work(item):
+        return share_out(lambda: endless, 10**9, workers=1, grain=1) if item else started.wait()
+
+    results = in_order(work, range(9), workers=2)
+    before = threading.active_count()
+    assert next(results) is True
+    results.close()
+    assert threading.active_count() == before

@@ -6,7 +6,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -18,6 +18,8 @@ SHORTEST_PIECE = 1e-4
 WORTH_THREADS = 4e-4  # seconds of work left
 COLD_SLOWDOWN = 20  # how much slower than the rest a first piece can be, on cold caches
 GROWTH = 16  # the most that a piece exceeds the last, whose time may have misled
+
+_in_pool = threading.local()  # on the threads of `in_order`: `abandoned`, which has an entry once no result is wanted
 
 
 class _Share:
@@ -57,6 +59,8 @@ class _Share:
 
 def _timed(call: Call, start: int, stop: int) -> tuple[int, float]:
     """Run a piece, and return its result and the items done in a second."""
+    if getattr(_in_pool, "abandoned", None):
+        raise CancelledError
     began = time.perf_counter()
     return call(start, stop), (stop - start) / (time.perf_counter() - began + 1e-9)
 
@@ -118,10 +122,15 @@ def in_order(function: Callable[[Item], Result], items: Iterable[Item], workers:
         yield from map(function, items)
         return
     pending: collections.deque[Future[Result]] = collections.deque()
-    with ThreadPoolExecutor(workers) as pool:
+    abandoned: list[bool] = []
+    pool = ThreadPoolExecutor(workers, initializer=lambda: setattr(_in_pool, "abandoned", abandoned))
+    try:
         for item in items:
             pending.append(pool.submit(function, item))
             if len(pending) > workers + 1:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    finally:  # after Ctrl-C or an error, kernels stop at the end of their piece
+        abandoned.append(True)
+        pool.shutdown(cancel_futures=True)
