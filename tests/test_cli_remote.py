@@ -56,3 +56,13 @@ def test_a_refusal_shows_no_secret(server, line):
     result = run(line.replace("{}", f"{server.url()}?sig=s3cr3t"))
 
     assert result.exit_code and "s3cr3t" not in result.output and result.stderr.startswith("kdstore: error: ")
+
+
+@pytest.mark.parametrize("index", ["index.h5", "-"])
+@pytest.mark.parametrize(
+    "command", ["nearest {} --point 0,0", "pairs {} --radius 1", "density {} --self --bandwidth 1"]
+)
+def test_output_to_a_url_is_refused_without_its_secret(server, command, index):
+    result = run(f"{command.format(index)} -o {server.url('out.csv')}?sig=s3cr3t")
+
+    assert result.exit_code == 1 and "out.csv is a URL, which can only be read" in result.output

@@ -9,15 +9,22 @@ import subprocess
 import sys
 import traceback
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 from servers import serving
+from sklearn.base import clone
+from sklearn.pipeline import make_pipeline
+from sklearn.utils import estimator_html_repr
 
 import kdstore
+from kdstore import plot
 from kdstore.remote import transport
 from kdstore.remote.address import without_secrets
 from kdstore.remote.cache import FILE_NAME
+from kdstore.scipy import KDTree
+from kdstore.sklearn import NearestNeighbors
 
 POINTS = np.random.default_rng(0).random((60_000, 2))
 HERE, THERE = [0.1, 0.1], [0.9, 0.9]
@@ -183,6 +190,9 @@ def test_an_index_works_again_after_a_failure(server, local):
     [
         ("https://me:pw@host:81/a.h5?sig=1#x", "https://host:81/a.h5"),
         ("https://host:81/a@b.h5", "https://host:81/a@b.h5"),
+        ("https://[::1]:81/a.h5?id=me@host&sig=1", "https://[::1]:81/a.h5"),
+        ("https://host:81?id=me@host&sig=1", "https://host:81"),
+        ("https://host?at=12:00&id=me@host&sig=1", "https://host"),
         ("ftp://me:p/w@host/a.h5", "ftp://host/a.h5"),
         ("zip://a.h5::https://token@host/b.zip?sig=1", "zip://a.h5::https://host/b.zip"),
         ("abfs://box@account/a.h5?sig=1", "abfs://box@account/a.h5"),
@@ -202,6 +212,50 @@ def test_secrets_reach_only_the_server(server, local, tmp_path, caplog):
     assert SECRET.encode() not in pickle.dumps(remote) + b"".join(file.read_bytes() for file in cache.iterdir())
     with pytest.raises(kdstore.AccessError, match="a pickle holds no credentials"):
         pickle.loads(pickle.dumps(remote))
+
+
+def test_a_url_reaches_the_server_whole(server, local):
+    server.query = "sig=a::b"
+
+    assert ask(kdstore.open(f"{server.url().replace('http', 'HTTP')}?{server.query}")) == ask(local)
+
+
+def test_an_estimator_at_a_url_is_printed_and_pickled_without_secrets(server, local):
+    server.query = f"sig={SECRET}"
+    url, expected = f"{server.url()}?{server.query}", [ask(local)]
+    for model in NearestNeighbors.open(url, n_neighbors=3), NearestNeighbors(path=url, n_neighbors=3):
+        assert model.kneighbors([THERE])[1].tolist() == expected
+        pipeline = make_pipeline(model)
+        assert SECRET not in f"{model} {pipeline} {pipeline.get_params()} {estimator_html_repr(pipeline)}"
+        assert SECRET.encode() not in pickle.dumps(model)
+        assert clone(model).path is None
+
+        loaded = pickle.loads(pickle.dumps(model))
+        with pytest.raises(kdstore.AccessError):
+            loaded.kneighbors([THERE])
+        assert loaded.set_params(path=url).kneighbors([THERE])[1].tolist() == expected
+
+
+def test_an_estimator_at_a_url_keeps_its_commit_and_is_only_read(server, local):
+    model = NearestNeighbors.open(server.url(), n_neighbors=3)
+    pickled = pickle.dumps(model)
+    for fit in model.fit, model.partial_fit:
+        with pytest.raises(kdstore.InputError, match="can only be read"):
+            fit(POINTS)
+
+    assert model.n_samples_fit_ == len(POINTS)
+    assert pickle.loads(pickled).kneighbors([THERE])[1].tolist() == [ask(local)]
+    local.append(THERE)
+    with pytest.raises(kdstore.StaleIndexError, match="changed since"):
+        pickle.loads(pickled).kneighbors([THERE])
+
+
+def test_other_refusals_of_a_url_hold_no_secret(server, local, tmp_path):
+    kdstore.build(tmp_path / "earth.h5", {"lat": [0.0], "lon": [0.0]})
+    url = f"{server.url('earth.h5')}?sig={SECRET}"
+    for refused in (lambda: KDTree.open(url), lambda: plot.save(local, url)):
+        with pytest.raises(kdstore.InputError, match=r"earth.h5 is "):
+            refused()
 
 
 def test_a_pickle_reopens_its_commit(server, local):
@@ -230,6 +284,7 @@ def test_bad_arguments_are_named(server, path):
         (path, {"cache": "folder"}, "are for a URL"),
         (server.url(), {"storage_options": "anon"}, "must be a dict"),
         (server.url(), {"cache_size": "much"}, "cache_size"),
+        (Path(f"{server.url()}?sig={SECRET}"), {}, "as a str: a Path has lost a slash of http://$"),
         ("nosuch://a/b.h5", {}, "no protocol 'nosuch'"),
     ]:
         with pytest.raises(kdstore.InputError, match=message):
@@ -320,16 +375,20 @@ def test_a_damaged_cache_costs_only_requests(server, local, tmp_path, step):
 
 
 @pytest.fixture
-def s3(monkeypatch, tmp_path):
-    """The storage options for a server of our own, which has an empty bucket."""
-    import s3fs
-    from moto.server import ThreadedMotoServer
-
+def no_aws_settings(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
     for name in ["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"]:
         monkeypatch.setenv(name, str(tmp_path / "none"))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+
+
+@pytest.fixture
+def s3(no_aws_settings):
+    """The storage options for a server of our own, which has an empty bucket."""
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     options = {"key": "dummy", "secret": SECRET, "endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}"}
@@ -364,3 +423,20 @@ def test_an_index_in_s3(s3, local, path, monkeypatch):
         ask(last)
     with pytest.raises(kdstore.MissingFileError):
         kdstore.open("s3://bucket/absent.h5", storage_options=s3)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(503, "status 503"), ("short", "cut short"), ("hang", "timed out"), ("whole", "ignores Range"), (403, "refused")],
+)
+def test_faults_of_s3_are_tried_again_by_kdstore_alone(no_aws_settings, server, local, path, fault, message):
+    (path.parent / "bucket").mkdir()
+    shutil.copy(path, path.parent / "bucket")
+    options = {"key": "dummy", "secret": SECRET, "endpoint_url": server.url("")}
+    assert ask(kdstore.open("s3://bucket/index.h5", storage_options=options)) == ask(local)
+    server.fault, server.requests = fault, []
+
+    with pytest.raises(kdstore.KDStoreError, match=message) as caught:
+        kdstore.open("s3://bucket/index.h5", storage_options=options, timeout=0.3 if fault == "hang" else 60)
+    assert len(server.requests) == (1 if fault in ("whole", 403) else transport.ATTEMPTS)
+    assert caught.value.__context__ is None

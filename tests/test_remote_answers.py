@@ -11,10 +11,15 @@ import worlds
 from servers import serving
 
 import kdstore
+from kdstore import plot
+from kdstore.scipy import KDTree
 
 COUNT = 150_000
 NEAR = np.random.default_rng(1).random((12, 3))
 MANY = np.random.default_rng(2).random((1500, 3)) / 8
+WIDE = np.random.default_rng(3).random((12_000, 3))
+RIVALS = MANY[:600] / 100  # which all want the same few points
+KINDS = dict(zip("xyz", RIVALS.T, strict=True)) | {"kind": np.arange(len(RIVALS)) % 3}
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +63,16 @@ def exported(index, folder):
     return (folder / "rows.csv").read_bytes()
 
 
+def as_scipy(index, _):
+    tree = KDTree.open(index.path)
+    return tree.query(NEAR, 3), tree.query_ball_point(NEAR[0], 0.05, return_sorted=True), tree.data, tree.indices
+
+
+def drawn(index, folder):
+    plot.save(index, folder / "tree.png", point=NEAR[0])
+    return (folder / "tree.png").read_bytes()
+
+
 def plain(answer):
     """Return any answer as something that `assert_equal` can compare."""
     if hasattr(answer, "to_arrow"):
@@ -81,6 +96,28 @@ CALLS = {
     ),
     "nearest, axes": lambda index, _: index.nearest(NEAR[:, :2], 3, axes=[0, 1]),
     "nearest, unique": lambda index, _: index.nearest(NEAR, unique=True, max_distance=0.05),
+    "nearest, axes, many": lambda index, _: index.nearest(WIDE[:, :2], 2, axes=[2, 0], where="height < 0.2"),
+    "nearest, rivals": lambda index, _: index.nearest(RIVALS, unique=True, max_distance=0.5),
+    "nearest, rivals on axes": lambda index, _: index.nearest(
+        RIVALS[:, :2], unique=True, max_distance=0.5, axes=[0, 2]
+    ),
+    "nearest, rivals by kind": lambda index, _: index.nearest(
+        KINDS, unique=True, max_distance=0.5, where="kind == @kind"
+    ),
+    "nearest, own limit": lambda index, _: index.nearest(KINDS, 2, where="kind < @kind and height > 0.5"),
+    "nearest, in a loop": lambda index, _: [index.nearest(point, 2).ids for point in [*NEAR, *NEAR, [0, 0, 0]]],
+    "within, own kind": lambda index, _: index.within(KINDS, 0.02, where="kind != @kind", sort=True),
+    "within, in a loop": lambda index, _: [index.within(point, 0.03, sort=True).ids for point in NEAR],
+    "count_within, axes": lambda index, _: index.count_within(NEAR[:, :1], 0.01, axes=[1]),
+    "count_within, many": lambda index, _: index.count_within(WIDE[:5000] / 4, 0.01, workers=2),
+    "count_pairs, weights": lambda index, _: index.count_pairs([0, 0.004], weights=np.arange(index.next_id) % 3),
+    "count_pairs, with another": lambda index, _: kdstore.build(None, NEAR).count_pairs(
+        [0, 0.1, 0.6], index, weights=(None, "kind")
+    ),
+    "aggregate, a count": lambda index, _: index.aggregate(NEAR, None, "count", radius=0.4),
+    "as queries": lambda index, _: kdstore.build(None, NEAR).nearest(index).ids,
+    "as SciPy's": as_scipy,
+    "as a picture": drawn,
     "iter_nearest": lambda index, _: index.iter_nearest(NEAR, 5),
     "self_nearest": lambda index, _: index.self_nearest(2).ids,
     "iter_self_nearest": lambda index, _: next(index.iter_self_nearest(2)).ids,
@@ -192,3 +229,14 @@ def test_threads_share_an_index_from_cold(server, rng):
         found = list(pool.map(lambda query: remote.nearest(query, 3), queries))
 
     worlds.assert_neighbors([np.array(part) for part in zip(*found, strict=True)], world, queries, 3)
+
+
+def test_threads_make_different_calls_on_an_index_from_cold(server, tmp_path):
+    remote, local = both(server, "changed.h5")
+    names = ["nearest", "nearest, many", "nearest, filtered", "within", "count_within", "in_box", "classify", "get"]
+    names += ["nearest, in a loop", "within, in a loop", "local_shape, by k", "nearest, axes"]
+
+    with ThreadPoolExecutor(len(names)) as pool:
+        found = list(pool.map(lambda name: plain(CALLS[name](remote, tmp_path)), names))
+
+    np.testing.assert_equal(found, [plain(CALLS[name](local, tmp_path)) for name in names])

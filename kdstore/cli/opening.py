@@ -10,7 +10,7 @@ import kdstore
 from kdstore.cli.arguments import take_text_options
 from kdstore.cli.console import progress_bars
 from kdstore.io import TextOptions
-from kdstore.remote.address import CACHE_SIZE, is_url
+from kdstore.remote.address import CACHE_SIZE, is_url, refuse_url
 
 _ABOUT_FILE = {"coords": None, "crs": None, "skip_invalid": False, "types": None} | dict.fromkeys(TextOptions._fields)
 
@@ -50,7 +50,13 @@ def _storage_options(context: click.Context, parameter: click.Parameter, items: 
     return found
 
 
+def _refuse_output_url() -> None:
+    """Do so before any work, and before a message about its extension could quote its query string."""
+    refuse_url(click.get_current_context().params.get("output"))
+
+
 def opened(path: str) -> kdstore.Index:
+    _refuse_output_url()
     return kdstore.open(path, **(click.get_current_context().find_root().params if is_url(path) else {}))
 
 
@@ -80,6 +86,7 @@ def searched(path: str, options: dict[str, Any] | None = None) -> kdstore.Index:
 
 
 def _built(path: str, **options: Any) -> kdstore.Index:
+    _refuse_output_url()
     with progress_bars() as draw:
         return kdstore.build(None, path, progress=draw, **options)
 

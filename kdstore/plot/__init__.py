@@ -9,6 +9,7 @@ from kdstore.errors import InputError, import_extra
 from kdstore.index import Index
 from kdstore.plot.drawing import draw
 from kdstore.plot.scene import compose
+from kdstore.remote.address import refuse_url
 from kdstore.system import files
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ def plot(
 
 def save(index: Index, path: str | os.PathLike[str], **options: Any) -> None:
     """Write the picture that `plot` draws with these options, in the format of the extension. Needs no display."""
+    refuse_url(path)
     if not isinstance(path, str | os.PathLike) or (kind := Path(path).suffix[1:].lower()) not in FORMATS:
         name = os.fspath(path) if isinstance(path, os.PathLike) else path
         raise InputError(f"can't tell which picture format to write from {show(name)}; end it in .png, .svg or .pdf")

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from kdstore.common import options
@@ -10,7 +11,8 @@ from kdstore.errors import InputError
 
 CACHE_SIZE = "10GB"
 _URL = re.compile(r"(?:\w+::)*[A-Za-z][A-Za-z0-9+.-]+://")  # one letter would be a drive
-_LOGIN = re.compile(r"(?<=://)[^/?#]*@|(?<=://)[^/@:]*:(?!\d+/)[^@]*@")  # a password may hold a slash
+# A password may hold a slash. The colon of a port or of an IPv6 address starts none, though the query may hold an @.
+_LOGIN = re.compile(r"(?<=://)[^/?#]*@|(?<=://)[^/?@:\[]*:(?!\d+[/?])[^@]*@")
 _CONTAINER = re.compile(r"abfss?://[^/:]*@")  # Azure puts a container's name where a login would be
 # The storage options that say where an object is, and can't say who is asking.
 _PUBLIC_OPTIONS = frozenset({"account_name", "anon", "endpoint_url", "profile", "region_name", "requester_pays"})
@@ -88,6 +90,8 @@ def address_of(path: Any, storage_options: Any, cache: Any, cache_size: Any) -> 
 
 
 def refuse_url(path: Any) -> None:
-    """Raise if something is about to be written to a URL."""
+    """Raise if a URL is about to be used as a local path, as it would be to write to it."""
+    if isinstance(path, PurePath) and is_url(f"{(head := ''.join(path.parts[:1]))}//") and not os.path.exists(head):
+        raise InputError(f"give a URL as a str: a Path has lost a slash of {head}//")
     if is_url(path):
         raise InputError(f"{without_secrets(path)} is a URL, which can only be read; write a local file, and upload it")

@@ -60,7 +60,10 @@ def getter_for(address: Address) -> Getter:
     elif protocol and protocol not in fsspec.available_protocols():
         raise InputError(f"can't read {address.name}: fsspec knows no protocol {protocol!r}")
     try:
-        system, path = fsspec.core.url_to_fs(address.url, **settings)
+        if get is _get_http:  # `url_to_fs` would cut the URL at any "::", as in an IPv6 address or a signature
+            system, path = fsspec.filesystem(protocol, **settings), address.url
+        else:
+            system, path = fsspec.core.url_to_fs(address.url, **settings)
         return lambda span: get(system, path, span)
     except ImportError as error:
         failure: Exception = MissingExtraError(f"can't read {address.name}: {error}")

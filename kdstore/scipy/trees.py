@@ -61,7 +61,9 @@ class cKDTree:
         """
         index = kdstore.open(path)
         if (space := index.layout.space) != "flat":
-            raise InputError(f"a {cls.__name__} needs flat space, but {path} is in the {space} space; use kdstore.open")
+            raise InputError(
+                f"a {cls.__name__} needs flat space, but {index.path} is in the {space} space; use kdstore.open"
+            )
         period = index.info()["period"]
         boxsize = None if period is None else np.array([length or 0.0 for length in period])
         tree = cls.__new__(cls)

@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 import kdstore
 from kdstore.errors import IndexExistsError, KDStoreError, MissingFileError, StaleIndexError
 from kdstore.index import Index, Path
+from kdstore.remote.address import is_url, refuse_url, without_secrets
 from kdstore.sklearn import metrics
 from kdstore.sklearn.metrics import Columns
 
@@ -35,6 +36,10 @@ class StoredEstimator(BaseEstimator):
         estimator._attach(kdstore.open(path))
         return estimator
 
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """A URL comes without its secrets, since these are what scikit-learn prints and experiment trackers record."""
+        return super().get_params(deep) | {"path": _shown(self.path)}
+
     def __sklearn_clone__(self) -> Self:
         # Clones are fitted to other data, often at the same time, so they can't share a file.
         return super().__sklearn_clone__().set_params(path=None)
@@ -42,7 +47,7 @@ class StoredEstimator(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         if "index_" in vars(self) or self._sought is not None:
             return True
-        return self.path is not None and os.path.exists(self.path)
+        return self.path is not None and _may_exist(self.path)
 
     def __getattr__(self, name: str) -> Any:
         """Open the file for a fitted attribute. Scorers and pipelines read those before they call any method."""
@@ -56,6 +61,7 @@ class StoredEstimator(BaseEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in super().__getstate__().items() if name != "_own_commit"}
+        state["path"] = _shown(self.path)
         if "index_" in state and self.index_.path is not None:
             # An `Index` would fail to load once its file has moved, and take the whole pipeline with it.
             state["_sought"] = self.index_.path, _revision(state.pop("index_"))
@@ -84,10 +90,11 @@ class StoredEstimator(BaseEstimator):
 
     def _find(self, pickled_path: str, revision: str) -> None:
         """Open the very commit that was pickled: at `path`, as seen from the working folder, or where it was then."""
-        places = list(dict.fromkeys([os.path.abspath(self.path or pickled_path), pickled_path]))
+        given = os.fspath(self.path or pickled_path)
+        places = list(dict.fromkeys([given if is_url(given) else os.path.abspath(given), pickled_path]))
         advice = "say where it is with set_params(path=...), or in a pipeline with set_params(<step>__path=...)"
         failures: list[KDStoreError] = []
-        for place in filter(os.path.exists, places):
+        for place in filter(_may_exist, places):
             try:
                 index = kdstore.open(place)
             except KDStoreError as error:
@@ -99,7 +106,7 @@ class StoredEstimator(BaseEstimator):
                 return
             failures.append(
                 StaleIndexError(
-                    f"{place} has changed since this estimator was pickled; use it as it is now with "
+                    f"{index.path} has changed since this estimator was pickled; use it as it is now with "
                     f"{type(self).__name__}.open, or if you have the index as it was, {advice}"
                 )
             )
@@ -129,6 +136,7 @@ class StoredEstimator(BaseEstimator):
     @contextlib.contextmanager
     def _fitting(self) -> Iterator[bool]:
         """Become unfitted, so that a failed fit leaves no mix of two. Yields whether `path` may be replaced."""
+        refuse_url(self.path)
         may_replace = self.path is None or self.overwrite or not os.path.exists(self.path) or self._owns(self.path)
         if not may_replace:
             raise IndexExistsError(
@@ -184,6 +192,15 @@ class StoredEstimator(BaseEstimator):
         if is_own:
             self._claim()
         return True
+
+
+def _may_exist(path: Path) -> bool:
+    return is_url(path) or os.path.exists(path)
+
+
+def _shown(path: Any) -> Any:
+    """Return the very same object if it has no secrets, as `clone` requires."""
+    return name if is_url(path) and (name := without_secrets(path)) != path else path
 
 
 def _revision(index: Index) -> str:
