@@ -2,11 +2,9 @@
 
 import contextlib
 import os
-import pty
 import signal
 import subprocess
 import sys
-import termios
 from subprocess import PIPE
 
 import numpy as np
@@ -29,6 +27,9 @@ def run(*arguments, **options):
 
 
 def on_a_terminal(*arguments):
+    import pty
+    import termios
+
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
     with subprocess.Popen([*KDSTORE, *arguments], stdout=theirs, stderr=theirs) as process:

@@ -11,6 +11,7 @@ from storage_checks import contents, expected, finish, labelled, plain_contents,
 
 import kdstore
 from kdstore.store import manifest, superblock
+from kdstore.system import host
 
 
 def layered(path):
@@ -39,7 +40,7 @@ def extents(path):
 
 def flip(path, offset, bits=0x10):
     with open(path, "r+b") as file:
-        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ bits]), offset)
+        host.pwrite(file.fileno(), bytes([host.pread(file.fileno(), 1, offset)[0] ^ bits]), offset)
 
 
 def test_verify_finds_a_flipped_bit_in_any_array_and_says_where(path, rng):

@@ -1,6 +1,5 @@
 """The writer's lock is on the index itself: other programs and other names meet it, and no lock file matters."""
 
-import fcntl
 import os
 
 import h5py
@@ -131,6 +130,8 @@ def test_a_killed_writer_leaves_no_lock_file(index, path):
 
 
 def test_a_callers_own_lock_file_is_neither_waited_for_nor_touched(index, path):
+    import fcntl
+
     own = path.with_name("index.h5.lock")
     with own.open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)

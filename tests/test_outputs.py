@@ -196,7 +196,7 @@ def test_a_rebalance_keeps_the_acl(index, path, has_nameless_files):
     assert path.stat().st_ino != inode and os.getxattr(path, ACL) == acl
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as several users")
+@pytest.mark.skipif(os.name != "posix" or os.geteuid() != 0, reason="needs root, to act as several users")
 def test_a_rebalance_by_a_user_whom_the_acl_names_changes_nobodys_access(shared_folder):
     path = shared_folder / "index.h5"
     kdstore.build(path, labelled(range(300)))

@@ -12,17 +12,20 @@ from kdstore.changes.transaction import Transaction
 from kdstore.changes.writer import Writer
 from kdstore.common import options
 from kdstore.errors import (
+    CorruptIndexError,
     IndexLockedError,
     IndexStateError,
     InputError,
     RebalanceWarning,
+    StorageError,
 )
 from kdstore.filter.selection import Where
 from kdstore.io.inputs import is_path
 from kdstore.reading import read_points
 from kdstore.space.meaning import marks_in, meaning_in
 from kdstore.store.groups import Snapshot
-from kdstore.store.stores import Store
+from kdstore.store.stores import FileStore, Store
+from kdstore.system import host
 from kdstore.tree.build.budget import Budget, Progress
 from kdstore.view import Handle, View
 
@@ -44,6 +47,7 @@ class Changes(Handle):
         self._auto_rebalance, self._timeout = auto_rebalance, timeout
         self._current = View(snapshot)
         self._writer = Writer()
+        self._moved_in_vain = 0  # the file's size when it last was
 
     @property
     def path(self) -> str | None:
@@ -165,10 +169,41 @@ class Changes(Handle):
         with self._own_turn() as writer:
             if writer.transaction:
                 raise IndexStateError("rebalance can't be part of a transaction; call it afterwards")
-            with self._locked(self._view, self._timeout) as view:
-                self._adopt(view, merging.merge(self._store, view, 0, with_progress(self._budget, progress)))
-                if not self._store.can_reclaim:
-                    _log.warning(f"{self.path} has other hard links, so its old contents stay in it, as dead space")
+            if self._view.snapshot.superblock is None:
+                self._move()
+            inode = self._merge_all(with_progress(self._budget, progress))
+            self._move()
+            if isinstance(self._store, FileStore) and self._current and self._current.snapshot.inode == inode:
+                cause = "has other hard links" if self._store.has_other_names else "is in use"
+                _log.warning(f"{self.path} {cause}, so its old contents stay in it, as dead space")
+
+    def _merge_all(self, budget: Budget) -> tuple[int, int] | None:
+        """Return the inode of the file that was read."""
+        with self._locked(self._view, self._timeout) as view:
+            self._adopt(view, merging.merge(self._store, view, 0, budget))
+            return view.snapshot.inode
+
+    def _move(self) -> None:
+        """Reclaim dead space, where no commit can. No caller may be holding a view, which would pin the file."""
+
+        def adopt(snapshot: Snapshot) -> None:
+            if self._current is not None:
+                self._current = View(snapshot)
+
+        if host.PINS_MAPPED_FILES and isinstance(self._store, FileStore) and self._current:
+            size = self._current.snapshot.file_bytes
+            self._moved_in_vain = 0 if self._store.move(lambda: self._view.snapshot, adopt, self._timeout) else size
+
+    def _move_if_due(self) -> None:
+        """Reclaim what earlier commits had to leave. After a copy in vain, wait until the file has doubled."""
+        is_due = policy.is_mostly_dead if self._auto_rebalance else policy.needs_repacking
+        if self._view.snapshot.superblock is None:  # there is none to flip
+            self._move()
+        elif is_due(self._view.snapshot) and self._view.snapshot.file_bytes > 2 * self._moved_in_vain:
+            try:
+                self._move()
+            except (StorageError, CorruptIndexError) as error:
+                warnings.warn(f"the file's dead space could not be reclaimed: {error}", RebalanceWarning, stacklevel=5)
 
     def _own_turn(self) -> contextlib.AbstractContextManager[Writer]:
         if not self._writable:
@@ -195,6 +230,8 @@ class Changes(Handle):
                     raise
                 return
             budget = with_progress(self._budget, progress)
+            if host.PINS_MAPPED_FILES and self.path is not None:
+                self._move_if_due()
             with self._locked(self._view, self._timeout) as before, Transaction(before, budget) as transaction:
                 try:
                     writer.transaction = transaction

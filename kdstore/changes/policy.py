@@ -45,8 +45,10 @@ def needs_repacking(snapshot: Snapshot) -> bool:
 
     Each commit lists every group anew, so the old lists would otherwise grow as the square of the commits.
     """
-    if len(snapshot.groups) < MANY_GROUPS:
-        return False
+    return len(snapshot.groups) >= MANY_GROUPS and is_mostly_dead(snapshot)
+
+
+def is_mostly_dead(snapshot: Snapshot) -> bool:
     dead = snapshot.taken_bytes - sum(group.nbytes for group in snapshot.groups.values())
     return dead > max(snapshot.file_bytes - dead, DEAD_FLOOR)
 

@@ -1,5 +1,7 @@
 """The options that several commands share, and how their text becomes values."""
 
+import glob
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +11,7 @@ import click
 from kdstore.cli.console import QUIET
 from kdstore.common.messages import show
 from kdstore.io import TextOptions
+from kdstore.system import host
 
 Point = list[float] | dict[str, float | str]  # text is an angle, such as 06:45:08.9
 EVERY = ["*"]  # as a list of columns
@@ -101,8 +104,21 @@ def _remember_quiet(context: click.Context, _: click.Parameter, value: bool) -> 
     context.meta[QUIET] = value
 
 
+def expanded(_: click.Context, __: click.Parameter, paths: tuple[str, ...]) -> tuple[str, ...]:
+    """Expand * and ? if the shell hasn't. A pattern that matches nothing stays, and is then reported as missing."""
+    if host.EXPANDS_WILDCARDS:
+        return paths
+    found: list[str] = []
+    for path in paths:
+        is_pattern = "*" in path or "?" in path
+        found += (is_pattern and sorted(glob.glob(os.path.expanduser(path).replace("[", "[[]")))) or [path]
+    return tuple(found)
+
+
 index = click.argument("path", metavar="INDEX", type=click.Path(readable=False))
-files = click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(readable=False))
+files = click.argument(
+    "files", metavar="FILE...", nargs=-1, required=True, type=click.Path(readable=False), callback=expanded
+)
 quiet = click.option(
     "-q", "--quiet", is_flag=True, expose_value=False, callback=_remember_quiet, help="No progress bars or remarks."
 )

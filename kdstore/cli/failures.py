@@ -11,7 +11,7 @@ import click
 
 from kdstore.cli.console import warn
 from kdstore.errors import ArgumentError, KDStoreError, ResultTooLargeError
-from kdstore.system import signals
+from kdstore.system import host, signals
 
 _SHORT_OPTIONS = {"p": "--norm", "k": "-k"}
 
@@ -30,9 +30,6 @@ def failures_reported() -> Iterator[None]:
     except KeyboardInterrupt:
         _drop_output()
         _exit(128 + signal.SIGINT, "interrupted")
-    except BrokenPipeError:  # the reader has all that it wants
-        _drop_output()
-        _exit(0)
     except ResultTooLargeError as error:  # its advice is for Python
         _exit(1, f"error: {error.shortfall}; lower -k, or leave out --sort or --probabilities")
     except ArgumentError as error:
@@ -43,7 +40,10 @@ def failures_reported() -> Iterator[None]:
     except MemoryError:
         _exit(1, "error: out of memory; lower --memory or -k, or narrow the output with --columns")
     except OSError as error:
+        is_read_enough = host.is_broken_pipe(error)  # the reader has all that it wants
         _drop_output()
+        if is_read_enough:
+            _exit(0)
         _exit(1, f"error: {error.filename or 'standard output'}: {error.strerror or error}")
 
 

@@ -61,7 +61,8 @@ def split_dataset(path: str) -> tuple[str, str | None]:
             return os.path.expanduser(match[1]), match[2] or match[3]
         extensions = "|".join(re.escape(extension) for some in _FORMATS for extension in some.extensions)
         match = re.fullmatch(rf"(.+(?:{extensions}|\.zip)):(.+)|(.+):(/.+)", path, re.IGNORECASE)
-        if match and "://" not in path:
+        is_drive = match and match[3] == os.path.splitdrive(path)[0][:-1]  # as in C:/towns.csv
+        if match and "://" not in path and not is_drive:
             return os.path.expanduser(match[1] or match[3]), match[2] or match[4]
         return os.path.expanduser(path), None
     return path, None

@@ -25,7 +25,7 @@ from kdstore.store.drafts import Draft
 from kdstore.store.groups import Snapshot
 from kdstore.store.manifest import MANIFEST, Entry, Shape, State
 from kdstore.store.superblock import Superblock, Trailer
-from kdstore.system import signals
+from kdstore.system import host, signals
 
 # Format 1.8 has the 48-byte superblock and checksummed metadata.
 _WRITING = {"libver": ("v108", "v108"), "alignment_threshold": 1}
@@ -63,7 +63,7 @@ class Overlay:
         start, stop = self._position, self._position + count
         result = bytearray(count)
         try:
-            stored = os.pread(self._descriptor, min(stop, self._base) - start, start) if start < self._base else b""
+            stored = host.pread(self._descriptor, min(stop, self._base) - start, start) if start < self._base else b""
             result[: len(stored)] = stored
         except OSError as error:
             self.error = error

@@ -1,22 +1,25 @@
 """Where an index lives: a file, or memory. Both take a commit as groups to keep and drafts to write."""
 
 import contextlib
+import errno
+import gc
+import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kdstore.errors import CorruptIndexError, MissingFileError, StaleIndexError, StorageError
+from kdstore.errors import CorruptIndexError, FormatError, MissingFileError, StaleIndexError, StorageError
 from kdstore.store import superblock
 from kdstore.store.drafts import Draft
 from kdstore.store.groups import Group, Snapshot
 from kdstore.store.manifest import Entry, State
 from kdstore.store.snapshot import damaged_end, inode_of, read_snapshot
-from kdstore.system import disk
+from kdstore.system import disk, host
 from kdstore.system.access import PRIVATE, Access, access_of
 from kdstore.system.files import NewFile, Place
-from kdstore.system.lock import writer_lock
+from kdstore.system.lock import replacer_lock, writer_lock
 
 if TYPE_CHECKING:
     from kdstore.store.hdf5 import Staged
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
 WRITEBACK_STEP = 1 << 20
 HUGE = 4 << 30  # bytes of a group that would push its own spill files out of the page cache
 DROP_LAG = 64 << 20
+
+_log = logging.getLogger("kdstore.files")
 
 
 class MemoryStore:
@@ -40,7 +45,13 @@ class MemoryStore:
         yield known
 
     def create(
-        self, state: State, drafts: list[Draft], overwrite: bool, timeout: float, sources: Sequence[Access] = ()
+        self,
+        state: State,
+        drafts: list[Draft],
+        overwrite: bool,
+        timeout: float,
+        sources: Sequence[Access] = (),
+        may_reuse: bool = False,
     ) -> Snapshot:
         return Snapshot(state, {draft.name: Group.in_memory(draft) for draft in drafts})
 
@@ -75,14 +86,19 @@ class FileStore:
 
     @property
     def can_reclaim(self) -> bool:
-        """Whether a new file may take this one's place. That would leave its other hard links behind."""
+        """Whether a commit may be a new file in this one's place. Its own writer has it mapped: see `move`."""
+        return not host.PINS_MAPPED_FILES and not self.has_other_names
+
+    @property
+    def has_other_names(self) -> bool:
+        """Whether it has hard links, which a new file would leave behind."""
         with disk.explained(f"read {self.path}"):
-            return os.stat(self.path).st_nlink == 1
+            return os.stat(self.path).st_nlink > 1
 
     @contextlib.contextmanager
     def _opened(self, flags: int) -> Iterator[int]:
         with disk.explained(f"{'read' if flags == os.O_RDONLY else 'write to'} {self.path}"):
-            descriptor = os.open(self.path, flags | os.O_NONBLOCK)  # a named pipe must fail, not wait
+            descriptor = host.open_file(self.path, flags)
             try:
                 yield descriptor
             finally:
@@ -110,7 +126,7 @@ class FileStore:
         """Open the file for writing, if it is still at `old`. The lock doesn't stop `mv` or `cp`."""
         with self._opened(os.O_RDWR) as descriptor:
             is_same = inode_of(os.fstat(descriptor)) == old.inode
-            if is_same and os.pread(descriptor, superblock.SIZE, 0) != old.superblock:  # it may only be torn
+            if is_same and host.pread(descriptor, superblock.SIZE, 0) != old.superblock:  # it may only be torn
                 found = read_snapshot(descriptor, self.path, old)
                 is_same = (found.state, found.superblock) == (old.state, old.superblock)
             if not is_same:
@@ -121,16 +137,72 @@ class FileStore:
             yield descriptor
 
     def create(
-        self, state: State, drafts: list[Draft], overwrite: bool, timeout: float, sources: Sequence[Access] = ()
+        self,
+        state: State,
+        drafts: list[Draft],
+        overwrite: bool,
+        timeout: float,
+        sources: Sequence[Access] = (),
+        may_reuse: bool = False,
     ) -> Snapshot:
-        """Write a whole new file, and put it in place at once."""
+        """Write a whole new file, and put it in place at once.
+
+        If the old one is pinned by its readers, `may_reuse` allows a commit inside that, which leaves its bytes there.
+        """
         with self._new_file(state, drafts, sources) as (file, snapshot):
-            if overwrite and os.path.exists(self.path):
-                with writer_lock(self.path, timeout):  # or a writer in a rebalance could put the old index back
-                    file.publish(overwrite=True)
-            else:
+            if not (overwrite and os.path.exists(self.path)):
                 file.publish(overwrite=False)
+                return snapshot
+            try:
+                with replacer_lock(self.path, timeout) as let_go:  # or a rebalance could put the old index back
+                    _publish_over(file, let_go)
+            except OSError as error:
+                if not (may_reuse and _is_pinned(error)) or self.has_other_names:
+                    raise
+                return self._commit_over(snapshot, timeout, error)
         return snapshot
+
+    def _commit_over(self, new: Snapshot, timeout: float, refusal: OSError) -> Snapshot:
+        """Make another index the next commit of a file that can't be replaced. Its readers keep theirs."""
+        with writer_lock(self.path, timeout):
+            try:
+                old = self.newest(flags=os.O_RDWR)
+            except (FormatError, CorruptIndexError):
+                raise refusal from None
+            if old.superblock is None:
+                raise refusal
+            snapshot = self.commit(old, new.state, [], [group.copy() for group in new.groups.values()])
+        _log.warning(f"{self.path} is in use, so its old contents stay in it, as dead space")
+        return snapshot
+
+    def move(self, known: Callable[[], Snapshot], adopt: Callable[[Snapshot], None], timeout: float) -> bool:
+        """Copy the newest commit to a new file in this one's place, and return False if that was work in vain.
+
+        This reclaims space where a mapped file can't be replaced. `adopt` is given the copy first, and must drop
+        its maps of the old file. If something else still has one, it is given the old file back.
+        """
+        from kdstore.store import hdf5
+
+        with replacer_lock(self.path, timeout) as let_go:
+            old = self.newest(known(), os.O_RDWR)
+            with self._unchanged(old) as descriptor:
+                if self.has_other_names or host.has_other_readers(self.path):
+                    return True
+                hdf5.refuse_additions(descriptor, old, self.path)
+            drafts = [group.copy() for group in old.groups.values()]
+            with self._new_file(old.state, drafts, ()) as (file, snapshot):
+                with self._unchanged(old):
+                    drafts.clear()
+                del old
+                try:
+                    adopt(snapshot)
+                    _publish_over(file, let_go)
+                except BaseException as error:
+                    adopt(self.newest(snapshot))
+                    if not _is_pinned(error):
+                        raise
+                    return False
+        return True
 
     def rewrite(self, old: Snapshot, state: State, drafts: list[Draft]) -> Snapshot:
         """Commit `drafts` alone, in a new file if that is allowed. This is how space is reclaimed."""
@@ -141,6 +213,11 @@ class FileStore:
         from kdstore.store import hdf5
 
         if not self.can_reclaim:
+            if not self.has_other_names:
+                raise StorageError(
+                    f"{self.path} was laid out by other software, so a change needs a new file, "
+                    "which can't take its place while it is open; close its other readers and drop their results"
+                )
             raise StorageError(
                 f"{self.path} was laid out by other software, so a change needs a new file, "
                 "which its other hard links wouldn't share; remove those, or change a copy"
@@ -186,7 +263,7 @@ class FileStore:
                 disk.sync(descriptor)
             except BaseException:
                 with contextlib.suppress(OSError):
-                    disk.truncate(descriptor, size)
+                    _take_back(descriptor, staged, size)
                 raise
             try:
                 disk.write(descriptor, staged.superblock, 0)
@@ -195,7 +272,7 @@ class FileStore:
             except BaseException:  # the caller will hear that it failed, so it must not stand
                 with contextlib.suppress(OSError):
                     _mend(descriptor, old)
-                    disk.truncate(descriptor, staged.end - superblock.TRAILER_SIZE)  # a reader may use the rest
+                    _take_back(descriptor, staged, staged.end - superblock.TRAILER_SIZE)  # a reader may use the rest
                 raise
         self._durable = snapshot.state
         return snapshot
@@ -215,9 +292,32 @@ class FileStore:
                 raise CorruptIndexError(f"{self.path} is damaged: its HDF5 metadata disagrees with its manifest")
 
 
+def _publish_over(file: NewFile, let_go: Callable[[], None]) -> None:
+    let_go()
+    try:
+        file.publish(overwrite=True)
+    except OSError as error:
+        if not (_is_pinned(error) and gc.collect()):  # the map may have been only garbage
+            raise
+        file.publish(overwrite=True)
+
+
+def _is_pinned(error: BaseException) -> bool:
+    """Tell whether a rename failed because the file that it would replace is in use."""
+    return host.PINS_MAPPED_FILES and isinstance(error, OSError) and error.errno == errno.EBUSY
+
+
+def _take_back(descriptor: int, staged: "Staged", size: int) -> None:
+    """Cut a failed commit off at `size`, or at least spoil its trailer, which could pass for the spare superblock."""
+    if not host.PINS_MAPPED_FILES:
+        disk.truncate(descriptor, size)
+    elif os.fstat(descriptor).st_size >= staged.end:
+        disk.write(descriptor, bytes(superblock.TRAILER_SIZE), staged.end - superblock.TRAILER_SIZE)
+
+
 def _mend(descriptor: int, snapshot: Snapshot) -> None:
     """Make the superblock on disk that of `snapshot`, if it is torn or has moved on."""
-    if snapshot.superblock and os.pread(descriptor, superblock.SIZE, 0) != snapshot.superblock:
+    if snapshot.superblock and host.pread(descriptor, superblock.SIZE, 0) != snapshot.superblock:
         disk.write(descriptor, snapshot.superblock, 0)
         disk.sync(descriptor)
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import IO
 
 from kdstore.errors import IndexLockedError, KDStoreError
-from kdstore.system import disk, lock, signals
+from kdstore.system import disk, host, lock, signals
 from kdstore.system.access import Access, access_of, pass_on
 
 MAX_DRAFTS = 8  # of one file at a time. They are numbered, so that finding them needs no listing of the folder
@@ -25,7 +25,7 @@ class Place(contextlib.AbstractContextManager["Place"]):
     def __init__(self, path: str) -> None:
         self.path = path
         self._folder, self.name = os.path.split(path)
-        self.descriptor = os.open(self._folder, os.O_RDONLY)
+        self.descriptor = host.open_folder(self._folder)
         stem = os.fsencode(self.name)[:_LONGEST_STEM].decode(errors="ignore")
         self.drafts = [f".{stem}.kdstore-new{number or ''}" for number in range(MAX_DRAFTS)]
         self.outgoing = f".{stem}.kdstore-old"  # the way back, for the moment in which the file is replaced
@@ -39,20 +39,20 @@ class Place(contextlib.AbstractContextManager["Place"]):
     def names(self, name: str, file: str | int) -> bool:
         """Return whether `name` is a name of `file`, which is a path or a descriptor."""
         try:
-            return os.path.samestat(os.stat(name, dir_fd=self.descriptor), os.stat(file))
+            return os.path.samestat(host.status(self.descriptor, name), os.stat(file))
         except OSError:
             return False
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(OSError):
-            os.unlink(name, dir_fd=self.descriptor)
+            host.remove(self.descriptor, name)
 
     @signals.deferred()
     def clear_leftovers(self) -> None:
         """Remove what killed writers of this file have left."""
         self.remove(self.outgoing)
         for name in self.drafts:
-            if not os.access(name, os.F_OK, dir_fd=self.descriptor):
+            if not host.exists(self.descriptor, name):
                 continue
             with contextlib.suppress(KDStoreError), lock.attempt(self.beside(name), alone=True) as is_abandoned:
                 if is_abandoned or self.names(name, self.path):
@@ -108,7 +108,7 @@ class NewFile(contextlib.AbstractContextManager["NewFile"]):
             mode &= limit.mode | 0o600
         for name in self._place.drafts:
             with contextlib.suppress(FileExistsError):
-                self.descriptor = os.open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode, dir_fd=self._place.descriptor)
+                self.descriptor = host.open_file(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode, self._place.descriptor)
                 # Until it is locked, another writer may take it for abandoned.
                 if self._hold(self._place.beside(name)) and self._place.names(name, self.descriptor):
                     self._draft = name
@@ -140,7 +140,10 @@ class NewFile(contextlib.AbstractContextManager["NewFile"]):
         )
 
     def _restrict(self) -> None:
-        pass_on(self.descriptor, self._usual_mode, access_of(self._place.path), self._sources)
+        if host.HAS_MODES:
+            pass_on(self.descriptor, self._usual_mode, access_of(self._place.path), self._sources)
+        else:
+            host.inherit_access(self.descriptor, self._place.path)
 
     def seal(self) -> None:
         """Make the contents durable."""
@@ -150,14 +153,14 @@ class NewFile(contextlib.AbstractContextManager["NewFile"]):
     def publish(self, overwrite: bool) -> None:
         """Give the sealed file its name, durably. If that fails, the name means what it did before."""
         place, at = self._place, self._place.descriptor
-        replaces = overwrite and os.access(place.name, os.F_OK, dir_fd=at)
+        replaces = overwrite and host.exists(at, place.name)
         if not self._draft:
             self._name_draft()
         assert self._draft is not None
         try:
             if replaces:
                 with contextlib.suppress(OSError):  # a file system with no links offers no way back
-                    os.link(place.name, place.outgoing, src_dir_fd=at, dst_dir_fd=at)
+                    host.link(at, place.name, place.outgoing)
             disk.rename(at, self._draft, place.name, overwrite)
             place.sync()
         except BaseException:
@@ -196,7 +199,8 @@ def writing(path: str | os.PathLike[str], sources: Sequence[Access] = ()) -> Ite
 def sole_use(marker: str, busy: str) -> Iterator[None]:
     """Hold a lock that stands for a whole job, on the empty file `marker`. If another has it, raise with `busy`."""
     with disk.explained(f"make {marker}"), contextlib.suppress(FileExistsError), NewFile(marker) as new:
-        os.fchmod(new.descriptor, 0o666)  # so that one left by a killed job is in no other user's way
+        if host.HAS_MODES:
+            os.fchmod(new.descriptor, 0o666)  # so that one left by a killed job is in no other user's way
         new.publish(overwrite=False)
     with lock.attempt(marker) as is_held:
         if not is_held:

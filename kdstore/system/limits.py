@@ -4,7 +4,7 @@ import math
 import os
 
 from kdstore.errors import ResultTooLargeError
-from kdstore.system import cgroups
+from kdstore.system import cgroups, host
 
 _IMPORTED_IN = os.getpid()
 _WORTH_ASKING = 64 << 20  # bytes. For less, finding out what is free would be much of the work
@@ -41,12 +41,9 @@ def require_room(nbytes: float, what: str, instead: str) -> None:
 
 def _free_memory() -> float:
     """Return the least of what the machine, the process's limits and its container have left."""
-    import resource
-
     import psutil
 
     usage, free = psutil.Process().memory_info(), psutil.virtual_memory().available
-    for kind, used in [(resource.RLIMIT_AS, usage.vms), (resource.RLIMIT_DATA, getattr(usage, "data", 0))]:
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            free = min(free, limit - used)
+    for field, limit in host.memory_limits():
+        free = min(free, limit - getattr(usage, field, 0))
     return min(free, cgroups.memory_left())

@@ -1,17 +1,14 @@
 """Locks on files. They are the system's, so they end with their process and leave nothing behind."""
 
 import contextlib
-import fcntl
 import os
-import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from kdstore.errors import IndexLockedError
-from kdstore.system import disk, signals
+from kdstore.system import disk, host, signals
 
 POLL_SECONDS = 0.002
-_FIRST_BYTE = struct.Struct("hhqqi4x")  # C's struct flock: kind, whence, start, length and process
 _open_locks: set["FileLock"] = set()
 
 
@@ -27,32 +24,26 @@ class FileLock:
     @signals.deferred()
     def open(self) -> None:
         try:
-            self.descriptor, self._kind = os.open(self._path, os.O_RDWR | os.O_NONBLOCK), fcntl.F_WRLCK
+            self.descriptor, self._is_writable = host.open_file(self._path, os.O_RDWR), True
         except PermissionError:  # it can still be replaced or removed, and this keeps its writers out meanwhile
-            self.descriptor, self._kind = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK), fcntl.F_RDLCK
+            self.descriptor, self._is_writable = host.open_file(self._path, os.O_RDONLY), False
         _open_locks.add(self)
 
     def take(self, *, alone: bool = False) -> bool:
-        """Try to lock the file against writers, ours and HDF5's, and if `alone`, against HDF5's readers too.
-
-        HDF5 holds an exclusive `flock` while a file is open for writing, and a shared one while it is open for
-        reading. So a shared one keeps out just its writers. Our own take turns by a lock of another family.
-        """
-        is_shared = hasattr(fcntl, "F_OFD_SETLK") and not alone
+        """Try to lock the file against writers, ours and HDF5's, and if `alone`, against HDF5's readers too."""
+        if not host.try_lock(self.descriptor, self._path, self._is_writable, alone):
+            return False
         try:
-            fcntl.flock(self.descriptor, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-            if is_shared:
-                fcntl.fcntl(self.descriptor, fcntl.F_OFD_SETLK, _FIRST_BYTE.pack(self._kind, os.SEEK_SET, 0, 1, 0))
             # The last holder may have put another file in its place.
             return os.path.samestat(os.fstat(self.descriptor), os.stat(self._path))
-        except (BlockingIOError, FileNotFoundError):
+        except FileNotFoundError:
             return False
 
     def close(self) -> None:
         if self in _open_locks:  # unless it is closed already, or this is a forked child
             with signals.deferred():
                 _open_locks.remove(self)
-                os.close(self.descriptor)
+                host.close_lock(self.descriptor)
 
 
 def _disown_locks() -> None:
@@ -61,7 +52,7 @@ def _disown_locks() -> None:
         os.close(_open_locks.pop().descriptor)
 
 
-os.register_at_fork(after_in_child=_disown_locks)
+host.at_fork(after_in_child=_disown_locks)
 
 
 @contextlib.contextmanager
@@ -95,3 +86,20 @@ def writer_lock(path: str, timeout: float) -> Iterator[None]:
                 "that has it open for writing; close that and try again, or raise the timeout"
             )
         time.sleep(POLL_SECONDS)
+
+
+@contextlib.contextmanager
+def replacer_lock(path: str, timeout: float) -> Iterator[Callable[[], None]]:
+    """Be the one writer, in order to put another file at `path`. Call what this yields just before the rename.
+
+    Where an open file can't be replaced, that closes the lock's descriptor, and keeps writers out by other means.
+    """
+    with contextlib.ExitStack() as stand_in, contextlib.ExitStack() as held:
+        held.enter_context(writer_lock(path, timeout))
+
+        def let_go() -> None:
+            if host.PINS_MAPPED_FILES:
+                stand_in.enter_context(host.keeping_writers_out(path))
+                held.close()
+
+        yield let_go

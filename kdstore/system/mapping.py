@@ -1,30 +1,18 @@
 """Maps parts of files into memory.
 
 Python's own `mmap` keeps a descriptor open for each map, and every result holds on to its maps. A program that
-kept a thousand results would run out of descriptors, so this calls the C library, whose maps need none.
+kept a thousand results would run out of descriptors, so this asks the system itself, whose maps need none.
 """
 
-import ctypes
-import errno
 import mmap
 import os
 import weakref
 
 import numpy as np
 
-RANDOM, NORMAL, WILL_NEED, DONT_NEED = mmap.MADV_RANDOM, mmap.MADV_NORMAL, mmap.MADV_WILLNEED, mmap.MADV_DONTNEED
+from kdstore.system import host
 
-_NO_ROOM = (
-    "the process has no room for another memory map; keep fewer open indexes and their results, "
-    "or raise vm.max_map_count or ulimit -v"
-)
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-
+RANDOM, NORMAL, WILL_NEED, DONT_NEED = host.RANDOM, host.NORMAL, host.WILL_NEED, host.DONT_NEED
 
 _shared: "weakref.WeakValueDictionary[tuple[int, ...], FileMap]" = weakref.WeakValueDictionary()
 
@@ -46,13 +34,8 @@ class FileMap:
     def __init__(self, descriptor: int, start: int, stop: int) -> None:
         self.start = start - start % mmap.ALLOCATIONGRANULARITY
         self.size = max(stop - self.start, 1)
-        address = _libc.mmap(None, self.size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, self.start)
-        if address == -1:
-            number = ctypes.get_errno()
-            raise OSError(number, _NO_ROOM if number == errno.ENOMEM else os.strerror(number))
-        self._address = address
-        # Not in `__del__`, which runs while `shared_map` can still hand this object to another thread.
-        weakref.finalize(self, _libc.munmap, address, self.size).atexit = False
+        # It is not unmapped in `__del__`, which runs while `shared_map` can still hand this object to another thread.
+        self._address = address = host.map_file(self, descriptor, self.start, self.size)
         self.__array_interface__ = {"data": (address, True), "shape": (self.size,), "typestr": "|u1", "version": 3}
 
     def view(self, offset: int, shape: tuple[int, ...], dtype: np.dtype | str) -> np.ndarray:
@@ -69,4 +52,4 @@ class FileMap:
         """Tell the system how the map will be read, or the `size` bytes of it that lie at `offset` in the file."""
         first = 0 if offset is None else offset - self.start
         before = first % mmap.PAGESIZE
-        _libc.madvise(self._address + first - before, before + (self.size if size is None else size), advice)
+        host.advise(self._address + first - before, before + (self.size if size is None else size), advice)

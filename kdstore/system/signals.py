@@ -1,16 +1,17 @@
 """When Python's signal handlers run: not in the short stretches where that would do harm, but never not at all."""
 
 import contextlib
-import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
+from kdstore.system import host
+
 Handler = Callable[[int, Any], object]
-STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_RAISING = (*STOPS, signal.SIGALRM)  # those whose handlers tend to raise
+STOPS = host.STOPS
+_RAISING = (*STOPS, *host.ALARMS)  # those whose handlers tend to raise
 _REPEAT_SECONDS = 0.01  # long enough to have left the callback that lost a signal
 
 
@@ -76,7 +77,7 @@ def unwinding(numbers: Iterable[int]) -> Iterator[None]:
 
     def repeat(lost: Any) -> None:
         if heard and lost.exc_type in (KeyboardInterrupt, SystemExit):
-            timers.append(threading.Timer(_REPEAT_SECONDS, os.kill, [os.getpid(), heard[-1]]))
+            timers.append(threading.Timer(_REPEAT_SECONDS, host.signal_self, [heard[-1]]))
             timers[-1].start()
         else:
             usual_hook(lost)

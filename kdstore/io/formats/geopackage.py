@@ -19,7 +19,7 @@ from kdstore.errors import InputError, StorageError, import_extra
 from kdstore.io.formats.geo_metadata import geometry_axes, map_system, own_metadata
 from kdstore.io.formats.geometry import to_wkb
 from kdstore.io.model import OutputFile
-from kdstore.system import signals
+from kdstore.system import host, signals
 
 _MAX_COLUMNS = 1998  # SQLite's limit, less the key and the geometry
 _FIRST_TIME, _LAST_TIME = np.datetime64("0001-01-01", "ms"), np.datetime64("9999-12-31T23:59:59.999")
@@ -84,7 +84,8 @@ class _Draft(contextlib.ExitStack):
 
     def hide(self) -> None:
         self.file = self.enter_context(open(self.path, "rb"))  # noqa: SIM115
-        self._named.close()
+        if not host.PINS_MAPPED_FILES:  # or open ones, so the folder stays until the end
+            self._named.close()
 
 
 def _layer_name(stem: str) -> str:

@@ -18,6 +18,9 @@ def object_code(assembly: str, signature: Any) -> bytes:
         if value.name != ENTRY and not value.is_declaration:
             value.linkage = "internal"
     triple, cpu, features = target()
+    if "windows" in triple:
+        # LLVM's linker needs COFF's sections in an order that nothing assures. ELF can hold code for Windows too.
+        module.triple = triple = f"{triple}-elf"
     machine = binding.Target.from_triple(triple).create_target_machine(
         cpu=cpu, features=features, opt=3, reloc="pic", codemodel="small"
     )

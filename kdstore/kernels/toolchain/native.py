@@ -29,7 +29,7 @@ from kdstore.errors import StorageError
 from kdstore.kernels.toolchain import cache
 from kdstore.kernels.toolchain.target import target
 from kdstore.kernels.toolchain.words import ENTRY, flatten, unfixed
-from kdstore.system import signals
+from kdstore.system import host, signals
 
 log = logging.getLogger("kdstore.compile")
 
@@ -143,6 +143,8 @@ def _link(name: str, signature: Any) -> Any:
     with _lock:
         if (name, signature) not in _linked:
             builder = binding.JITLibraryBuilder().add_object_img(_object_code(name, signature))
+            for symbol, address in host.runtime_symbols().items():
+                builder.import_symbol(symbol, address)
             library = builder.add_current_process().export_symbol(ENTRY).link(_linker(), str(len(_linked)))
             function: Any = _PROTOTYPE(library[ENTRY])
             function.library = library  # the code is unmapped when this is collected
@@ -152,4 +154,4 @@ def _link(name: str, signature: Any) -> Any:
 
 
 # A child must not inherit a half-finished compilation, so a fork waits for it.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+host.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

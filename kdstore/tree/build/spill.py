@@ -12,7 +12,7 @@ from kdstore.common.aligned import CACHE_LINE
 from kdstore.store.drafts import Draft
 from kdstore.store.groups import Group
 from kdstore.store.manifest import Entry
-from kdstore.system import disk
+from kdstore.system import disk, host
 from kdstore.system.mapping import DONT_NEED, FileMap
 from kdstore.tree.rows import Rows, join
 
@@ -93,6 +93,8 @@ class Shelf:
 
     def shrink(self, size: int) -> None:
         """Give up all that was put since the shelf had this size. No view of it may be used again."""
+        if host.PINS_MAPPED_FILES:  # so the space comes back only when the shelf is closed
+            return
         with disk.explained(self._doing):
             disk.truncate(self._descriptor, size)
         self.size = size

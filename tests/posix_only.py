@@ -1,0 +1,51 @@
+"""The tests that Windows skips, because they are about POSIX itself. `test_windows.py` has its own rules.
+
+Each reason lists patterns for "file::test[parameters]", without either's leading "test_".
+"""
+
+import fnmatch
+import re
+
+REASONS = {
+    "forks": [
+        "concurrency::a_child_*",
+        "crashes::kill_9_*",
+    ],
+    "sends POSIX signals to a process": [
+        "cli_process::a_signal_stops_*",
+        "crashes::ctrl_c_stops_a_build_*",
+        "outputs::a_hangup_*",
+        "outputs::a_kill_leaves_*",
+    ],
+    "needs a pseudo-terminal": ["cli_process::a_terminal_*"],
+    "sets a limit with setrlimit": ["crashes::a_file_size_limit_*", "outputs::a_full_disk_*"],
+    "is about modes, owners or POSIX ACLs": [
+        "outputs::*private*",
+        "outputs::*acl*",
+        "locks::a_lock_file_that_the_writer_may_not_open_*",
+    ],
+    "is about flock, or Linux's locks beside it": [
+        "locks::a_callers_own_lock_file_*",
+        "locks::h5py_may_read_during_a_change_*",
+        "locks::an_h5py_reader_holds_up_no_change",
+    ],
+    "replaces, removes or truncates a file that is mapped": [
+        "concurrency::a_file_moved_into_place_*",
+        "concurrency::verify_checks_its_own_snapshot_*[[]junk]",
+        "concurrency::verify_checks_its_own_snapshot_*[[]unlink]",
+    ],
+    "follows POSIX's renames and syncs of folders": [
+        "crashes::a_power_cut_*",
+        "crashes::an_append_makes_sure_of_a_rename_*",
+        "outputs::a_run_leaves_alone_the_draft_*",
+    ],
+}
+
+
+def matches(pattern, file, test):
+    name = f"{file.removeprefix('test_')}::{test.removeprefix('test_')}"
+    return any(fnmatch.fnmatchcase(form, pattern) for form in (name, re.sub(r"\[.*", "", name)))
+
+
+def reason_for(file, test):
+    return next((why for why, patterns in REASONS.items() if any(matches(own, file, test) for own in patterns)), None)
