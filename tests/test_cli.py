@@ -298,7 +298,7 @@ def test_no_rows_still_have_a_header(points, command, header):
         ("nearest cloud.h5 --point 1,2 --columns nope", 1, "no column 'nope'"),
         ("nearest cloud.h5 --point 1,2 --where 'x >'", 1, "where"),
         ("nearest cloud.h5 --point 1,2 -o out.xlsx", 1, "which format"),
-        ("nearest cloud.h5 --point 1,2 -o nowhere/out.csv", 1, "nowhere/out.csv"),
+        ("nearest cloud.h5 --point 1,2 -o nowhere/out.csv", 1, str(Path("nowhere/out.csv"))),
         ("nearest cloud.h5 --from bad.csv -o out.csv", 1, "row 150 (bad.csv, line 152)"),
         ("nearest cloud.h5 --from asked.csv -o ./asked.csv", 1, "also read"),
         ("nearest towns.h5 --point 1,2", 1, "--point lat=...,lon=..."),

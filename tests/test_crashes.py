@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import itertools
 import os
 import signal
@@ -17,7 +18,7 @@ from storage_checks import beside, contents, expected, finish, labelled, plain_c
 
 import kdstore
 from kdstore.changes import policy
-from kdstore.system import disk
+from kdstore.system import disk, host
 
 SEAM = ["write", "truncate", "sync", "rename"]
 BASE = expected(range(400))
@@ -244,6 +245,8 @@ def test_a_failure_at_any_step_changes_nothing(change, path, failure):
             assert not path.exists()
         elif path.read_bytes() != original:
             assert stored(path) == plain_contents(path) == wanted
+            if host.PINS_MAPPED_FILES:  # an exception's frames may still hold a map
+                gc.collect()
             path.write_bytes(original)
         else:
             assert wanted is old

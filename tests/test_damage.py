@@ -1,5 +1,6 @@
 """A damaged file gives a clear error, never a crash or a hang, and `verify` says where the damage is."""
 
+import gc
 import json
 import os
 import re
@@ -95,6 +96,8 @@ def test_either_end_of_the_file_can_be_lost_and_mended(path, part):
             index.verify()
         flip(path, offset)
 
+    index.close()
+    gc.collect()
     flip(path, span[9])
     kdstore.open(path, "r+").rebalance()
     assert stored(path) == plain_contents(path) == rows
@@ -107,8 +110,9 @@ def test_save_recovers_an_index_whose_hdf5_metadata_is_damaged(path):
     with pytest.raises(kdstore.CorruptIndexError, match="HDF5 metadata"):
         index.verify()
 
-    index.save(path, overwrite=True)
-    assert stored(path) == plain_contents(path) == rows
+    target = path.with_name("sound.h5") if host.PINS_MAPPED_FILES else path
+    index.save(target, overwrite=True)
+    assert stored(target) == plain_contents(target) == rows
 
 
 @pytest.mark.parametrize(
@@ -242,7 +246,10 @@ def damage_and_use(path, seed, count):
         for start_ in rng.integers(span.start, span.stop, rng.choice([1, 3, 12])):
             room = damaged[start_ : min(start_ + size, span.stop)]
             room[:] = [0, 0xFF, 0x7F, rng.integers(256, size=len(room))][rng.integers(4)]
-        os.unlink(path)
+        if host.PINS_MAPPED_FILES:  # the last round's file may still be open
+            path = os.path.join(os.path.dirname(path), f"{number}.h5")
+        else:
+            os.unlink(path)
         damaged.tofile(path)
         try:
             index = kdstore.open(path, "r+")

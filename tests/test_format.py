@@ -1,5 +1,6 @@
 """The file is plain HDF5, and other HDF5 software can't make kdstore lose anything."""
 
+import gc
 import json
 
 import h5py
@@ -16,6 +17,7 @@ from storage_checks import (
 )
 
 import kdstore
+from kdstore.system import host
 
 
 @pytest.mark.parametrize(("make", "commits"), [(labelled, 90), (every_type, 20)])
@@ -65,8 +67,12 @@ def test_objects_added_with_h5py_are_refused_never_dropped(path, place, is_attri
             call()
     assert path.read_bytes() == original
 
+    if host.PINS_MAPPED_FILES:  # h5py truncates
+        index.close()
+        gc.collect()
     with h5py.File(path, "r+") as file:
         del holder(file)["notes"]
+    index = kdstore.open(path, "r+") if host.PINS_MAPPED_FILES else index
     index.append(labelled([101]))
     assert stored(path) == plain_contents(path) == expected(range(102))
 
@@ -87,6 +93,8 @@ def test_a_repacked_file_can_be_read_and_changed(path):
     index = kdstore.build(path, labelled(range(3000)))
     index.append(labelled([3000]))
     index.delete([0])
+    if host.PINS_MAPPED_FILES:
+        index.close()
     repack(path)
     with h5py.File(path, "r") as file:
         assert any(dataset.id.get_offset() % 8 for dataset in file["segment_1"].values())
@@ -94,6 +102,7 @@ def test_a_repacked_file_can_be_read_and_changed(path):
 
     assert_exact(kdstore.open(path), [row[:2] for row in rows.values()], list(rows))
     assert stored(path) == rows
+    index = kdstore.open(path, "r+") if host.PINS_MAPPED_FILES else index
     index.append(labelled([3001]))
     index.append(labelled([3002]))
     assert stored(path) == plain_contents(path) == expected(range(1, 3003))

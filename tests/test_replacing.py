@@ -1,5 +1,6 @@
 """Rows remember their file, so that a tile can be replaced without touching its neighbours."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -7,12 +8,14 @@ from storage_checks import contents, expected, labelled, plain_contents, stored
 
 import kdstore
 
+ODD_NAME = "o'c\\t.csv" if os.sep == "/" else "o'c.csv"
+
 
 @pytest.fixture
 def index(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("new").mkdir()
-    for name, rows in {"a.csv": "1,1\n2,2", "b.csv": "2,2\n3,3", "new/b.csv": "4,4", "o'c\\t.csv": "5,5"}.items():
+    for name, rows in {"a.csv": "1,1\n2,2", "b.csv": "2,2\n3,3", "new/b.csv": "4,4", ODD_NAME: "5,5"}.items():
         Path(name).write_text(f"x,y\n{rows}\n")
     return kdstore.build("index.h5", ["a.csv", tmp_path / "b.csv"], source_column="source")
 
@@ -36,12 +39,12 @@ def test_a_live_name_is_refused_unless_it_is_replaced(index):
 
 
 def test_the_filter_that_the_error_suggests_works_for_any_name(index):
-    index.append("o'c\\t.csv")
+    index.append(ODD_NAME)
     with pytest.raises(kdstore.InputError) as caught:
-        index.append("o'c\\t.csv")
-    index.append("o'c\\t.csv", replace=str(caught.value).split('replace="')[1].split('" (--')[0])
+        index.append(ODD_NAME)
+    index.append(ODD_NAME, replace=str(caught.value).split('replace="')[1].split('" (--')[0])
 
-    assert stored("index.h5") == ROWS | {5: (5, 5, "o'c\\t.csv")}
+    assert stored("index.h5") == ROWS | {5: (5, 5, ODD_NAME)}
 
 
 def test_a_name_is_free_once_its_rows_are_deleted_and_taken_within_a_transaction(index):

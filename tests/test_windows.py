@@ -76,6 +76,16 @@ def test_a_rebalance_on_its_own_reclaims_the_space(index, path, caplog):
     assert beside(path) == [] and "dead space" not in caplog.text
 
 
+@pytest.mark.parametrize("change", ["delete", "update", "transaction"])
+def test_a_change_that_leaves_the_file_mostly_dead_reclaims_the_space_at_once(index, path, monkeypatch, change):
+    monkeypatch.setattr(policy, "is_mostly_dead", lambda _: True)
+    before = path.stat()
+    with index.transaction() if change == "transaction" else contextlib.nullcontext():
+        index.update({"number": -1}, where="number < 9") if change == "update" else index.delete(where="number < 900")
+
+    assert not os.path.samestat(before, path.stat()) and contents(index) == stored(path) and beside(path) == []
+
+
 @pytest.mark.parametrize("holder", ["index", "result"])
 def test_a_rebalance_beside_a_reader_commits_inside_and_leaves_the_space_for_later(index, path, holder, caplog):
     reader = kdstore.open(path) if holder == "index" else index.get([5, 2000])
@@ -229,7 +239,7 @@ def test_a_pipe_gets_utf_8_with_plain_line_ends_and_its_bytes_arrive_unchanged(p
     table = "x,y,名前\n1,2,né 日本\n".encode()
     run("build", path, "-", input=gzip.compress(table, mtime=0x0A0D1A))  # which text mode would cut short
 
-    assert run("export", path) == "id,x,y,名前\n0,1,2,né 日本\n".encode()
+    assert run("export", path) == 'id,x,y,名前\n0,1,2,"né 日本"\n'.encode()
     assert "名前".encode() in (said := run("info", path)) and b"\r" not in said
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -12,12 +13,10 @@ from kdstore.changes.transaction import Transaction
 from kdstore.changes.writer import Writer
 from kdstore.common import options
 from kdstore.errors import (
-    CorruptIndexError,
     IndexLockedError,
     IndexStateError,
     InputError,
     RebalanceWarning,
-    StorageError,
 )
 from kdstore.filter.selection import Where
 from kdstore.io.inputs import is_path
@@ -144,14 +143,15 @@ class Changes(Handle):
             is_file = is_path(values) or isinstance(values, io.Source)
             if is_file + (ids is not None) + (where is not None) > 1:
                 raise InputError("update takes one of ids, where and a file with a column id, and not several")
-            view = transaction.seeing_all()
-            if is_file:
-                new = new_values.from_file(view, new_values.read_file(values, budget.chunk_bytes), budget)
-            elif ids is not None:
-                new = new_values.for_ids(view, values, ids, budget)
-            else:
-                new = new_values.for_filter(view, values, transaction.selection(where), budget)
-            return transaction.update(new, types, budget)
+
+            def new_in(view: View) -> Any:  # neither may outlive the commit: see `_move`
+                if is_file:
+                    return new_values.from_file(view, new_values.read_file(values, budget.chunk_bytes), budget)
+                if ids is not None:
+                    return new_values.for_ids(view, values, ids, budget)
+                return new_values.for_filter(view, values, transaction.selection(where), budget)
+
+            return transaction.update(new_in(transaction.seeing_all()), types, budget)
 
     def drop_columns(self, names: str | Iterable[str]) -> None:
         """Remove stored columns, in one atomic, durable commit. Later appends ignore columns of these names."""
@@ -169,10 +169,9 @@ class Changes(Handle):
         with self._own_turn() as writer:
             if writer.transaction:
                 raise IndexStateError("rebalance can't be part of a transaction; call it afterwards")
-            if self._view.snapshot.superblock is None:
-                self._move()
+            self._move_if_foreign()
             inode = self._merge_all(with_progress(self._budget, progress))
-            self._move()
+            self._move(self._timeout)
             if isinstance(self._store, FileStore) and self._current and self._current.snapshot.inode == inode:
                 cause = "has other hard links" if self._store.has_other_names else "is in use"
                 _log.warning(f"{self.path} {cause}, so its old contents stay in it, as dead space")
@@ -183,7 +182,7 @@ class Changes(Handle):
             self._adopt(view, merging.merge(self._store, view, 0, budget))
             return view.snapshot.inode
 
-    def _move(self) -> None:
+    def _move(self, timeout: float) -> None:
         """Reclaim dead space, where no commit can. No caller may be holding a view, which would pin the file."""
 
         def adopt(snapshot: Snapshot) -> None:
@@ -192,18 +191,19 @@ class Changes(Handle):
 
         if host.PINS_MAPPED_FILES and isinstance(self._store, FileStore) and self._current:
             size = self._current.snapshot.file_bytes
-            self._moved_in_vain = 0 if self._store.move(lambda: self._view.snapshot, adopt, self._timeout) else size
+            self._moved_in_vain = 0 if self._store.move(lambda: self._view.snapshot, adopt, timeout) else size
+
+    def _move_if_foreign(self) -> None:
+        """Give a file that other software laid out a superblock to flip, if no commit could."""
+        if self._view.snapshot.superblock is None:
+            self._move(self._timeout)
 
     def _move_if_due(self) -> None:
-        """Reclaim what earlier commits had to leave. After a copy in vain, wait until the file has doubled."""
+        """Reclaim what commits had to leave. After a copy in vain, wait until the file has doubled."""
         is_due = policy.is_mostly_dead if self._auto_rebalance else policy.needs_repacking
-        if self._view.snapshot.superblock is None:  # there is none to flip
-            self._move()
-        elif is_due(self._view.snapshot) and self._view.snapshot.file_bytes > 2 * self._moved_in_vain:
-            try:
-                self._move()
-            except (StorageError, CorruptIndexError) as error:
-                warnings.warn(f"the file's dead space could not be reclaimed: {error}", RebalanceWarning, stacklevel=5)
+        if is_due(self._view.snapshot) and self._view.snapshot.file_bytes > 2 * self._moved_in_vain:
+            with contextlib.suppress(IndexLockedError):  # whoever has the lock will do it
+                self._move(timeout=0)
 
     def _own_turn(self) -> contextlib.AbstractContextManager[Writer]:
         if not self._writable:
@@ -230,12 +230,11 @@ class Changes(Handle):
                     raise
                 return
             budget = with_progress(self._budget, progress)
-            if host.PINS_MAPPED_FILES and self.path is not None:
-                self._move_if_due()
+            self._move_if_foreign()
             with self._locked(self._view, self._timeout) as before, Transaction(before, budget) as transaction:
                 try:
                     writer.transaction = transaction
-                    yield transaction, False
+                    yield weakref.proxy(transaction), False  # so that the caller keeps no view alive
                 finally:
                     writer.transaction = None
                 for cause, applies in [
@@ -246,27 +245,39 @@ class Changes(Handle):
                     if applies:
                         raise IndexStateError(f"the transaction was not committed, because {cause}")
                 view = self._adopt(before, transaction.commit(self._store, self._auto_rebalance))
-            if self._auto_rebalance and view is not before:
-                self._tidy(view, budget)
+            if view is before:
+                return
+            with _after_commit():
+                if self._auto_rebalance:
+                    self._tidy(view, budget)
+                del before, view, transaction
+                if host.PINS_MAPPED_FILES and self._current:
+                    self._move_if_due()
 
     def _segments_to_keep(self, view: View) -> int | None:
         return policy.segments_to_keep(view, self._store.can_reclaim)
 
     def _tidy(self, view: View, budget: Budget) -> None:
-        """Merge if it is due. Whatever happens, the caller must not think that the commit failed."""
-        try:
-            if self._segments_to_keep(view) is None:
-                return
-            # The commit may have put a new file in place, so the lock is taken anew. Whoever has it will tidy.
-            with contextlib.suppress(IndexLockedError), self._locked(view, timeout=0) as view:
-                if (kept := self._segments_to_keep(view)) is not None:
-                    self._adopt(view, merging.merge(self._store, view, kept, budget))
-        except Exception as error:
-            message = f"the change is committed, but the automatic rebalance after it failed: {error}"
-            warnings.warn(message, RebalanceWarning, stacklevel=5)
-        except KeyboardInterrupt as interrupt:
-            interrupt.add_note("the change is committed; only the automatic rebalance after it was interrupted")
-            raise
+        """Merge if it is due."""
+        if self._segments_to_keep(view) is None:
+            return
+        # The commit may have put a new file in place, so the lock is taken anew. Whoever has it will tidy.
+        with contextlib.suppress(IndexLockedError), self._locked(view, timeout=0) as view:
+            if (kept := self._segments_to_keep(view)) is not None:
+                self._adopt(view, merging.merge(self._store, view, kept, budget))
+
+
+@contextlib.contextmanager
+def _after_commit() -> Iterator[None]:
+    """Whatever happens in the block, the caller must not think that the commit failed."""
+    try:
+        yield
+    except Exception as error:
+        message = f"the change is committed, but the automatic rebalance after it failed: {error}"
+        warnings.warn(message, RebalanceWarning, stacklevel=6)
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note("the change is committed; only the automatic rebalance after it was interrupted")
+        raise
 
 
 def _moved(view: View, snapshot: Snapshot) -> View:

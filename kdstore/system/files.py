@@ -59,6 +59,8 @@ class Place(contextlib.AbstractContextManager["Place"]):
                     self.remove(name)
 
     def sync(self) -> None:
+        if host.RENAMES_DURABLY:
+            return
         try:
             disk.sync(self.descriptor)
         except OSError as error:

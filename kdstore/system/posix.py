@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Iterator
 
 PINS_MAPPED_FILES = False  # whether a file that anyone has mapped can be neither replaced nor truncated
+RENAMES_DURABLY = False  # whether a rename needs no sync of its folder afterwards
 HAS_MODES = True  # whether owners, groups and modes say who may use a file
 EXPANDS_WILDCARDS = True  # whether the shell does
 STOPS: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

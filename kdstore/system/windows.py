@@ -21,6 +21,7 @@ from typing import Any
 assert sys.platform == "win32"  # which also tells mypy
 
 PINS_MAPPED_FILES = True
+RENAMES_DURABLY = True
 HAS_MODES = False
 EXPANDS_WILDCARDS = False
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
@@ -34,7 +35,7 @@ _MAY_BE_FOLDER, _DELETE_ON_CLOSE = 0x200_0000, 0x400_0000
 _REPLACE, _WRITE_THROUGH = 1, 8
 _AT_ONCE, _EXCLUSIVE = 1, 2
 _PAGE_READONLY, _MAP_READ, _ACL = 2, 4, 4
-_DENIED, _IN_USE, _LOCKED, _END_OF_FILE = 5, 32, 33, 38
+_IN_USE, _LOCKED, _END_OF_FILE = 32, 33, 38
 _FAILED = (None, 0, HANDLE(-1).value)
 _MOST_AT_ONCE = 1 << 30  # bytes, since counts have 32 bits
 # A lock bars reads and writes of its bytes, so ours lie past any file's end. HDF5 locks all bytes but the last.
@@ -99,8 +100,12 @@ def open_file(path: str, flags: int, mode: int = 0o666, folder: int | None = Non
     path, access = _path(folder, path), _READ | (_WRITE if flags & os.O_RDWR else 0)
     if os.path.isdir(path):  # of which Windows would only say that access is denied
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
-    handle = _create(path, access, _SHARE_ALL, None, _CREATE_NEW if flags & os.O_CREAT else _OPEN_EXISTING, 0, None)
-    return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
+    arguments = path, access, _SHARE_ALL, None, _CREATE_NEW if flags & os.O_CREAT else _OPEN_EXISTING, 0, None
+    for pause in _RENAME_PAUSES[:3]:  # a name is barred for the moment in which its file is replaced or removed
+        with contextlib.suppress(PermissionError):
+            return msvcrt.open_osfhandle(_create(*arguments), os.O_NOINHERIT)
+        time.sleep(pause)
+    return msvcrt.open_osfhandle(_create(*arguments), os.O_NOINHERIT)
 
 
 def open_folder(path: str) -> int:
@@ -168,6 +173,8 @@ def rename(folder: int, source: str, target: str, overwrite: bool) -> None:
     for pause in (*_RENAME_PAUSES, None):
         try:
             _move(source, target, _WRITE_THROUGH | (_REPLACE if overwrite else 0))
+            with contextlib.suppress(OSError):  # for good measure: not every folder can be flushed
+                sync(folder)
             return
         except PermissionError as error:
             if not (overwrite and os.access(target, os.W_OK)):
@@ -181,11 +188,7 @@ def rename(folder: int, source: str, target: str, overwrite: bool) -> None:
 
 
 def sync(descriptor: int) -> None:
-    try:
-        _flush(_handle(descriptor))
-    except OSError:  # not every folder can be flushed, but renames are written through
-        if not stat.S_ISDIR(os.fstat(descriptor).st_mode):
-            raise
+    _flush(_handle(descriptor))
 
 
 def _take(handle: int, byte: int, kind: int) -> bool:
