@@ -19,6 +19,7 @@ REASONS = {
         "crashes::ctrl_c_stops_a_build_*",
         "nearest::an_interrupt_stops_a_long_query_*",
         "outputs::a_hangup_*",
+        "source_writers::a_kill_leaves_nothing_*",
         "outputs::a_kill_leaves_*",
     ],
     "runs the examples in bash": ["docs::the_examples_run_as_shown", "docs::a_wrong_example_is_caught"],
@@ -28,7 +29,13 @@ REASONS = {
         "outputs::a_full_disk_*",
         "resources::more_results_*",
     ],
-    "is about Linux's control groups or /proc": ["containers::*", "resources::opening_a_file_again_*"],
+    "is about Linux's control groups or /proc": [
+        "containers::*",
+        "resources::a_small_segment_*",
+        "resources::a_file_is_unmapped_*",
+        "resources::running_out_of_room_*",
+        "resources::opening_a_file_again_*",
+    ],
     "counts descriptors": ["changes::no_descriptor_outlives_*", "changes::many_unmerged_commits_hold_*"],
     "makes a symbolic link, which Wine can't, and Windows only with a privilege": [
         "build::a_rewrite_keeps_symbolic_links_*",
@@ -39,7 +46,9 @@ REASONS = {
     ],
     "makes a named pipe": ["damage::what_is_not_a_file_is_refused"],
     "is about modes, owners or POSIX ACLs": [
+        "gis_writers::a_geopackage_is_as_private_*",
         "outputs::*private*",
+        "systems::an_index_made_from_a_private_one_*",
         "outputs::*acl*",
         "locks::a_lock_file_that_the_writer_may_not_open_*",
     ],

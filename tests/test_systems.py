@@ -24,8 +24,8 @@ def test_the_system_is_stored_and_survives_every_change(path):
     index.append(POINTS)
     index.update({"a": 1})
     index.rebalance()
-    index.save(path, overwrite=True)
-    index = kdstore.open(path)
+    index.save(path.with_name("copy.h5"))
+    index = kdstore.open(path.with_name("copy.h5"))
 
     assert index.crs == pyproj.CRS(UTM10) and kdstore.build(None, POINTS).crs is None
     assert (index.info()["crs"], index.info()["unit"]) == ("WGS 84 / UTM zone 10N", "metre")
@@ -172,6 +172,6 @@ def test_export_writes_what_the_command_does(path):
     index = kdstore.build(path, labelled(range(50)))
 
     assert index.export("a.csv", where="number < 9", columns=["name", "x"]) == 9
-    assert Path("a.csv").read_text() == run(f"export {path} --where 'number < 9' --columns name,x")
+    assert Path("a.csv").read_text() == run(f"export {path.as_posix()} --where 'number < 9' --columns name,x")
     with pytest.raises(kdstore.InputError, match="also read"):
         index.export(path)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 
 from kdstore.errors import ResultTooLargeError
 from kdstore.system import cgroups, host
@@ -23,6 +24,8 @@ def is_forked() -> bool:
     """Tell whether this process is a copy of another, and so can't use the thread pools that it inherited."""
     if os.getpid() != _IMPORTED_IN:
         return True
+    if sys.platform != "linux":
+        return False
     try:  # the fork may have come before the import
         with open("/proc/self/stat", "rb") as file:
             flags = int(file.read().rpartition(b")")[2].split()[6])

@@ -77,7 +77,7 @@ def test_a_search_writes_the_points_that_it_found(tmp_path, path, out):
     kdstore.build(path, tile(tmp_path / "a.las", intensity=[7, 8, 9])).close()
     queries = tmp_path / "queries.csv"
     queries.write_text("x,y,z\n0,0,0\n500006,4000007,9\n")
-    result = CliRunner().invoke(main, f"nearest {path} --from {queries} --max-distance 2 -o {out}")
+    result = CliRunner().invoke(main, f"nearest {path} --from {queries} --max-distance 2 -o {out}".split())
     assert result.exit_code == 0, result.output
     back = laspy.read(out)
     assert [back[name].tolist() for name in ("query", "distance", "intensity")] == [[1], [1], [9]]

@@ -2,9 +2,11 @@ import csv
 import datetime
 import gzip
 import json
+import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -135,6 +137,6 @@ def test_a_failure_leaves_the_older_file(tmp_path, name):
 @pytest.mark.parametrize(("name", "error"), [("out.xlsx", InputError), ("absent/out.csv", MissingFileError)])
 def test_a_bad_target_is_refused_before_any_work(tmp_path, name, error):
     tables = iter([TABLE])
-    with pytest.raises(error, match=name):
+    with pytest.raises(error, match=re.escape(str(Path(name)))):
         write(tables, tmp_path / name)
     assert next(tables) is TABLE

@@ -181,7 +181,11 @@ def _check_whole(shapefile: Path) -> None:
 
 def _check_systems(opened: OpenFile) -> None:
     """Refuse the `crs` of a GeoJSON file if GDAL would fetch it, or would take it for WGS 84 for want of knowing it."""
-    with mmap.mmap(opened.file.fileno(), 0, access=mmap.ACCESS_READ) as data, damage_reported("GeoJSON"):
+    with (
+        open(opened.path, "rb") as file,  # anew, since on Windows `mmap` moves a file's position behind its buffer
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+        damage_reported("GeoJSON"),
+    ):
         decoder = json.JSONDecoder(object_pairs_hook=lambda pairs: [(key.lower(), value) for key, value in pairs])
         for end in [match.end() for match in _CRS_MEMBER.finditer(data)]:
             members = decoder.raw_decode(data[end : end + _CRS_BYTES].decode(errors="replace"))[0]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from urllib.parse import unquote
@@ -69,9 +70,9 @@ def files_in(folder: str, inner: str = "") -> Iterator[str]:
         if name.startswith(".") or (name.startswith("_") and "=" not in name):
             continue
         if os.path.isdir(path):
-            yield from files_in(folder, os.path.join(inner, name))
+            yield from files_in(folder, posixpath.join(inner, name))
         elif name.lower().endswith(("parquet", ".pq", ".parq")) or _starts_as_parquet(path):
-            yield os.path.join(inner, name)
+            yield posixpath.join(inner, name)
 
 
 def _starts_as_parquet(path: str) -> bool:
@@ -87,5 +88,5 @@ def _natural(name: str) -> tuple[list[int | str], str]:
 
 def _partition_keys(name: str) -> dict[str, str | None]:
     """Return the columns that folders such as year=2024 stand for."""
-    pairs = [folder.split("=", 1) for folder in name.split(os.sep)[:-1] if "=" in folder]
+    pairs = [folder.split("=", 1) for folder in name.split("/")[:-1] if "=" in folder]
     return {unquote(key): None if value == _NO_VALUE else unquote(value) for key, value in pairs}

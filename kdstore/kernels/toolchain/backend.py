@@ -18,12 +18,13 @@ def object_code(assembly: str, signature: Any) -> bytes:
         if value.name != ENTRY and not value.is_declaration:
             value.linkage = "internal"
     triple, cpu, features = target()
+    addressing = {"reloc": "pic", "codemodel": "small"}
     if "windows" in triple:
         # LLVM's linker needs COFF's sections in an order that nothing assures. ELF can hold code for Windows too.
         module.triple = triple = f"{triple}-elf"
-    machine = binding.Target.from_triple(triple).create_target_machine(
-        cpu=cpu, features=features, opt=3, reloc="pic", codemodel="small"
-    )
+        # There the linker can put code and its constants over 2 GB apart, and would abort on 32-bit offsets.
+        addressing = {"reloc": "static", "codemodel": "large"}
+    machine = binding.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features, opt=3, **addressing)
     tuning = binding.create_pipeline_tuning_options(speed_level=3)
     tuning.loop_vectorization = tuning.loop_unrolling = True
     passes = binding.create_pass_builder(machine, tuning)
