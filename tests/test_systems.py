@@ -172,6 +172,6 @@ def test_export_writes_what_the_command_does(path):
     index = kdstore.build(path, labelled(range(50)))
 
     assert index.export("a.csv", where="number < 9", columns=["name", "x"]) == 9
-    assert Path("a.csv").read_text() == run(f"export {path.as_posix()} --where 'number < 9' --columns name,x")
+    assert Path("a.csv").read_text("utf-8") == run(f"export {path.as_posix()} --where 'number < 9' --columns name,x")
     with pytest.raises(kdstore.InputError, match="also read"):
         index.export(path)
