@@ -47,7 +47,9 @@ def create(
         if spool.size:
             typed = functools.partial(_typed, stored)
             drafts.append(draft_segment("segment_0", spool, schema.dtype, intake.tiny, range(len(columns)), typed))
-        return store.create(State.first(intake.next_id, schema), drafts, overwrite, timeout, source.meaning.access)
+        return store.create(
+            State.first(intake.next_id, schema), drafts, overwrite, timeout, source.meaning.access, may_reuse=True
+        )
 
 
 def _read(

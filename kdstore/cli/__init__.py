@@ -11,9 +11,16 @@ import kdstore
 from kdstore.cli import changing, compiling, inspecting, predicting, searching
 from kdstore.cli.console import listening
 from kdstore.cli.failures import failures_reported
+from kdstore.system import host
 
 
 class _Program(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        host.prepare_streams()
+        # On Windows click would expand every argument, even --carry '*' or a filter. Lists of files see to themselves.
+        kwargs["windows_expand_args"] = False
+        return super().main(*args, **kwargs)
+
     def make_context(self, *args: Any, **kwargs: Any) -> click.Context:
         with failures_reported():
             return super().make_context(*args, **kwargs)

@@ -8,7 +8,7 @@ from kdstore.cli.console import report
 
 
 @click.command()
-@click.argument("paths", metavar="[INDEX]...", nargs=-1, type=click.Path(readable=False))
+@click.argument("paths", metavar="[INDEX]...", nargs=-1, type=click.Path(readable=False), callback=arguments.expanded)
 @arguments.quiet
 def compile(paths: tuple[str, ...]) -> None:
     """Compile now, so that later commands needn't wait.

@@ -8,6 +8,7 @@ from kdstore.errors import CorruptIndexError, FormatError
 from kdstore.store import manifest, superblock
 from kdstore.store.groups import Group, Snapshot  # which pickles of format 1 look for in this module
 from kdstore.store.superblock import Superblock, Trailer
+from kdstore.system import host
 
 READS = 3  # of a superblock: a read can overlap a writer's flip, and see half of it
 
@@ -18,13 +19,13 @@ def inode_of(status: os.stat_result) -> tuple[int, int]:
 
 def _trailer_before(descriptor: int, end: int) -> Trailer | None:
     start = end - superblock.TRAILER_SIZE
-    return Trailer.unpack(os.pread(descriptor, superblock.TRAILER_SIZE, start)) if start > 0 else None
+    return Trailer.unpack(host.pread(descriptor, superblock.TRAILER_SIZE, start)) if start > 0 else None
 
 
 def _find_trailer(descriptor: int, path: str) -> Trailer | None:
     """Return the newest commit's trailer, or None if it isn't where kdstore would have left it."""
     for _ in range(READS):
-        head = os.pread(descriptor, superblock.SIZE, 0)
+        head = host.pread(descriptor, superblock.SIZE, 0)
         if found := Superblock.unpack(head):
             size = os.fstat(descriptor).st_size
             if size < found.end:
@@ -42,10 +43,10 @@ def _find_trailer(descriptor: int, path: str) -> Trailer | None:
 def damaged_end(descriptor: int, snapshot: Snapshot) -> str | None:
     """Name the superblock or the trailer, if it is damaged and the file could be opened only by the other."""
     for _ in range(READS):
-        head = os.pread(descriptor, superblock.SIZE, 0)
+        head = host.pread(descriptor, superblock.SIZE, 0)
         if found := Superblock.unpack(head):
             start = found.end - superblock.TRAILER_SIZE
-            tail = os.pread(descriptor, superblock.TRAILER_SIZE, max(start, 0))
+            tail = host.pread(descriptor, superblock.TRAILER_SIZE, max(start, 0))
             is_damaged = (tail.startswith(superblock.TRAILER_MARK) or head in tail) and not Trailer.unpack(tail)
             return f"its trailer, at bytes {start} to {found.end}" if is_damaged else None
     return f"its superblock, at bytes 0 to {superblock.SIZE}" if snapshot.superblock else None
@@ -57,7 +58,7 @@ def read_snapshot(descriptor: int, path: str, known: Snapshot | None = None) -> 
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
     trailer = _find_trailer(descriptor, path)
     if trailer:
-        text = os.pread(descriptor, trailer.manifest_size, trailer.manifest_offset)
+        text = host.pread(descriptor, trailer.manifest_size, trailer.manifest_offset)
         if xxhash.xxh3_64_intdigest(text) != trailer.manifest_checksum:
             raise CorruptIndexError(
                 f"{path} is damaged: its manifest, at byte {trailer.manifest_offset}, fails its checksum"

@@ -5,6 +5,7 @@ import struct
 from typing import IO, Any
 
 from kdstore.errors import InputError, import_extra
+from kdstore.system import host
 
 _VLR_BYTES, _EVLR_BYTES = 54, 60
 _MAX_PADDING = 1 << 16
@@ -12,12 +13,12 @@ _POINTWISE, _LAYERED = 2, 3  # LAZ's two ways of compressing in chunks
 
 
 def _number(file: IO[bytes], form: str, position: int) -> int:
-    return struct.unpack(form, os.pread(file.fileno(), struct.calcsize(form), position))[0]
+    return struct.unpack(form, host.pread(file.fileno(), struct.calcsize(form), position))[0]
 
 
 def check_record_counts(file: IO[bytes]) -> None:
     """Refuse counts of metadata records that can't fit in the file: laspy would try them all, for hours."""
-    start, size = os.pread(file.fileno(), 247, 0), os.fstat(file.fileno()).st_size
+    start, size = host.pread(file.fileno(), 247, 0), os.fstat(file.fileno()).st_size
     if not start.startswith(b"LASF"):
         raise ValueError("it doesn't start with LASF")
     [records] = struct.unpack_from("<I", start, 100)
@@ -37,7 +38,7 @@ def point_count(file: IO[bytes], header: Any, has_threads: bool) -> int:
         return promised
     present = max(stop - start, 0) // header.point_format.size
     end = start + promised * header.point_format.size
-    is_padded = promised and 0 < stop - end < _MAX_PADDING and not any(os.pread(file.fileno(), stop - end, end))
+    is_padded = promised and 0 < stop - end < _MAX_PADDING and not any(host.pread(file.fileno(), stop - end, end))
     if present != promised and not is_padded:
         raise miscounted(promised, f"{present:,}")
     return promised
@@ -79,7 +80,7 @@ def _check_compressed(file: IO[bytes], header: Any, promised: int, stop: int, ha
         else:
             # Such a chunk doesn't say how full it is. Finding out takes time, so there must be grounds for doubt.
             is_doubtful = has_threads and sum(header.number_of_points_by_return) != promised
-            if is_doubtful and _decodes(os.pread(file.fileno(), sizes[-1] - 1, last), promised - before, settings):
+            if is_doubtful and _decodes(host.pread(file.fileno(), sizes[-1] - 1, last), promised - before, settings):
                 raise miscounted(promised, "more")
             present = promised
     if present != promised:
