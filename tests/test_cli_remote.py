@@ -60,9 +60,17 @@ def test_a_refusal_shows_no_secret(server, line):
 
 @pytest.mark.parametrize("index", ["index.h5", "-"])
 @pytest.mark.parametrize(
-    "command", ["nearest {} --point 0,0", "pairs {} --radius 1", "density {} --self --bandwidth 1"]
+    "command",
+    ["nearest {} --point 0,0", "pairs {} --radius 1", "density {} --self --bandwidth 1", "thin {} --radius 1"],
 )
 def test_output_to_a_url_is_refused_without_its_secret(server, command, index):
     result = run(f"{command.format(index)} -o {server.url('out.csv')}?sig=s3cr3t")
 
     assert result.exit_code == 1 and "out.csv is a URL, which can only be read" in result.output
+
+
+@pytest.mark.parametrize("line", ["{}", "info a.h5 {}"])
+def test_a_usage_error_shows_no_secret(line):
+    result = run(line.format("http://me:s3cr3t@127.0.0.1/index.h5?sig=s3cr3t"))
+
+    assert result.exit_code == 2 and "127.0.0.1/index.h5" in result.output and "s3cr3t" not in result.output

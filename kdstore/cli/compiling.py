@@ -9,7 +9,7 @@ from kdstore.cli.opening import opened
 
 
 @click.command()
-@click.argument("paths", metavar="[INDEX]...", nargs=-1, type=click.Path(readable=False))
+@click.argument("paths", metavar="[INDEX]...", nargs=-1, type=click.Path(readable=False), callback=arguments.expanded)
 @arguments.quiet
 def compile(paths: tuple[str, ...]) -> None:
     """Compile now, so that later commands needn't wait.

@@ -1,6 +1,7 @@
 """How a command ends when it doesn't succeed: one line, and an exit status."""
 
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -11,9 +12,11 @@ import click
 
 from kdstore.cli.console import warn
 from kdstore.errors import ArgumentError, KDStoreError, ResultTooLargeError
-from kdstore.system import signals
+from kdstore.remote.address import without_secrets
+from kdstore.system import host, signals
 
 _SHORT_OPTIONS = {"p": "--norm", "k": "-k"}
+_URL = re.compile(r"\w+://[^\s')]+")  # click quotes the arguments that it refuses
 
 
 @contextmanager
@@ -26,13 +29,11 @@ def failures_reported() -> Iterator[None]:
         raise
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "kdstore"
-        _exit(2, f"error: {' '.join(error.format_message().split())} (see {command} --help)")
+        message = _URL.sub(lambda url: without_secrets(url[0]), " ".join(error.format_message().split()))
+        _exit(2, f"error: {message} (see {command} --help)")
     except KeyboardInterrupt:
         _drop_output()
         _exit(128 + signal.SIGINT, "interrupted")
-    except BrokenPipeError:  # the reader has all that it wants
-        _drop_output()
-        _exit(0)
     except ResultTooLargeError as error:  # its advice is for Python
         _exit(1, f"error: {error.shortfall}; lower -k, or leave out --sort or --probabilities")
     except ArgumentError as error:
@@ -43,7 +44,10 @@ def failures_reported() -> Iterator[None]:
     except MemoryError:
         _exit(1, "error: out of memory; lower --memory or -k, or narrow the output with --columns")
     except OSError as error:
+        is_read_enough = host.is_broken_pipe(error)  # the reader has all that it wants
         _drop_output()
+        if is_read_enough:
+            _exit(0)
         _exit(1, f"error: {error.filename or 'standard output'}: {error.strerror or error}")
 
 

@@ -68,7 +68,7 @@ class Searches(Handle):
             and unique is False
             and (found := answer_nearest(view, points, k, p, max_distance, where)) is not None
         ):
-            return found
+            return found if workers is None else found._read_with(workers)
         view = along(view, axes)
         request = nearest_request(view, k, p, max_distance, eps, where, workers, unique)
         source = request.open(points, coords, skip_invalid)
