@@ -14,6 +14,7 @@ import kdstore
 from kdstore.filter import ranks
 from kdstore.kernels import calls, join_calls
 from kdstore.kernels.arguments import WALL_FIELDS
+from kdstore.query import chains, matching
 from kdstore.space import space_of
 
 COUNT, RADIUS = 1500, 0.06
@@ -52,12 +53,15 @@ def check_searches(world, queries, rng):
     worlds.assert_neighbors((distances[:30], ids[:30]), worlds.World(None, crowd, np.arange(len(crowd))), many[:30], 5)
 
 
-def check_joins(world, queries):
+def check_joins(world, queries, monkeypatch):
     index, kinds = world.index, np.arange(len(queries)) % 3
     found = index.nearest(table(queries, kind=kinds), 5, where="kind <= @kind")
     worlds.assert_neighbors(found, world, queries, 5, allowed=world.ids % 3 <= kinds[:, None])
-    found = index.nearest(table(queries), max_distance=RADIUS, unique=True)
-    assert found.ids[:, 0].tolist() == brute.one_to_one(world.points, queries, RADIUS, ids=world.ids)
+    monkeypatch.setattr(chains, "FEWEST_RIVALS", 5)
+    for patience in (10**15, -(10**15)):  # by proposals, and by chains
+        monkeypatch.setattr(matching, "SHOWN_AT_LEAST", patience)
+        found = index.nearest(table(queries), max_distance=RADIUS, unique=True)
+        assert found.ids[:, 0].tolist() == brute.one_to_one(world.points, queries, RADIUS, ids=world.ids)
 
 
 def check_answers(world, queries, values):
@@ -111,7 +115,7 @@ def test_every_kernel_is_linked_and_agrees_with_brute_force(path, rng, monkeypat
 
     world = changed_index(path, points, values)
     check_searches(world, queries, rng)
-    check_joins(world, queries)
+    check_joins(world, queries, monkeypatch)
     check_answers(world, queries, values)
     check_spaces(world, queries)
 

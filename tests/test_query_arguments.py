@@ -100,13 +100,14 @@ def test_a_period_must_be_a_positive_length_for_each_axis(period):
 def test_workers_also_limits_the_reading_of_columns(rng, monkeypatch):
     index = kdstore.build(None, {"lat": rng.random(30_000), "lon": rng.random(30_000), "kind": np.arange(30_000) % 3})
     point, find, used = {"lat": 0.5, "lon": 0.5}, Segment.find, []
+    stored = index.get([0]).points  # on the side of a box, its degrees have to be read
     monkeypatch.setattr(Segment, "find", lambda *arguments: used.append(arguments[2]) or find(*arguments))
     calls = [
         lambda **limit: index.classify(point, "kind", **limit),
         lambda **limit: index.regress(point, "kind", **limit),
         lambda **limit: index.nearest(point, where="kind == 1", **limit).to_arrow(),
         lambda **limit: index.within(point, "1km", **limit)["kind"],
-        lambda **limit: index.count_in_box(point, {"lat": 0.6, "lon": 0.6}, **limit),
+        lambda **limit: index.count_in_box(stored, stored, **limit),
     ]
     for call, workers in itertools.product(calls, [1, 3]):
         used.clear()

@@ -173,11 +173,18 @@ where = click.option("--where", metavar="EXPR", help='Only stored points that pa
 axes = click.option("--axes", type=NAMES, help="Measure along only these coordinates, in flat space.")
 count = click.option("--count", is_flag=True, help="Count the points instead of listing them.")
 columns = click.option("--columns", type=NAMES, help="Output only these coordinates and columns; '' for none.")
+
+
+def _local_name(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
+    refuse_url(name)
+    return name
+
+
 output = click.option(
     "-o",
     "--output",
     metavar="OUT",
-    callback=lambda _, __, name: refuse_url(name) or name,
+    callback=_local_name,
     help="A file to write: .csv, .jsonl, .parquet, .gpkg, .laz, .fits and more.",
 )
 
