@@ -24,7 +24,7 @@ from kdstore.tree.search.scope import Scope
 from kdstore.tree.segment import Segment
 from kdstore.view import Held, View
 
-SLAB_SHARE = 1 / 48  # of the points, for all the slabs in hand
+SLAB_SHARE = 1 / 128  # of the points, for all the slabs in hand
 SLAB_SLOTS = 1 << 14, 1 << 18  # the least and the most in one
 Step = Callable[[int, Segment, slice, int], None]  # takes a segment's number, the segment, a slab of it, and workers
 
