@@ -167,7 +167,7 @@ class Answers(Searches, Changes):
             def work(view: View) -> NewValues:
                 labels = Clusters(along(view, axes), radius, min_points, p, where, workers).labels(tell)
                 pieces = ((held, {name: own}) for held, own in labels)
-                return delivery.as_new_values(view, pieces, {name: np.empty(0, label_type(view))})
+                return delivery.as_new_values(view, pieces, {name: np.empty(0, label_type(view))}, self._budget)
 
             return self._store_pieces(work, progress)
         view = self._view
@@ -220,7 +220,7 @@ class Answers(Searches, Changes):
             pieces = delivery.told(near.of_stored(answer), view, self._teller(progress))
             unit = answer.unit if isinstance(answer, Aggregate) else None
             return delivery.as_new_values(
-                view, ((held, named(own)) for held, own in pieces), named(near.nowhere(answer)), unit
+                view, ((held, named(own)) for held, own in pieces), named(near.nowhere(answer)), self._budget, unit
             )
 
         return self._store_pieces(work, progress)

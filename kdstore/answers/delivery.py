@@ -1,18 +1,19 @@
 """Where answers go: into arrays in the order of the queries or of the ids, or into an update."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kdstore.answers.neighbourhoods import Columns
-from kdstore.changes.new_values import NewValues
+from kdstore.changes.new_values import ROW_BYTES, NewValues, piece_bytes
 from kdstore.common.messages import show
 from kdstore.common.names import find
 from kdstore.common.units import factor
 from kdstore.errors import InputError
 from kdstore.system.limits import require_room
-from kdstore.tree.build.budget import Progress
+from kdstore.tree.build.budget import Budget, Progress
 from kdstore.view import Held, View
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ def joined(rounds: Iterable[Columns], total: int | None, tell: Tell) -> Columns:
         parts.append(columns)
         done += len(next(iter(columns.values())))
         tell(Progress("measuring", done, total))
-    return parts[0] if len(parts) == 1 else {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return _concatenated(parts)
 
 
 def in_id_order(view: View, pieces: Pieces, empty: Columns) -> Columns:
@@ -78,16 +79,40 @@ def _whole_rows(values: np.ndarray) -> np.ndarray:
     return values if values.ndim == 1 else values.view(f"V{values.itemsize * values.shape[1]}")[:, 0]
 
 
-def as_new_values(view: View, pieces: Pieces, empty: Columns, unit: str | None = None) -> NewValues:
+def as_new_values(view: View, pieces: Pieces, empty: Columns, budget: Budget, unit: str | None = None) -> NewValues:
     """`empty` has the columns to store, with no rows."""
     for name in empty:
         _require_suitable(view, find(name, view.columns), unit)
 
+    rows = piece_bytes(budget) // (ROW_BYTES + 8 * len(empty))
+
     def tables() -> Iterator[tuple[list[Held], "pa.Table"]]:
         yield [], table_of(empty)  # so that a bad name is refused before any work
-        yield from (([held], table_of(columns)) for held, columns in pieces if len(held.slots))
+        yield from (([held], table_of(columns)) for held, columns in _bundled(pieces, rows))
 
     return NewValues(tables(), view.live, units=dict.fromkeys(empty, unit) if unit else {})
+
+
+def _bundled(pieces: Pieces, rows: int) -> Iterator[tuple[Held, Columns]]:
+    """Join each segment's pieces up to about so many rows. An update goes through all its pieces many times."""
+    for segment, own in itertools.groupby(pieces, key=lambda piece: piece[0].segment):
+        while True:
+            parts, size = [], 0
+            while size < rows and (part := next(own, None)):
+                parts.append(part)
+                size += len(part[0].slots)
+            if not size:
+                break
+            slots = np.concatenate([held.slots for held, _ in parts])
+            yield Held(segment, slice(None), slots), _concatenated([columns for _, columns in parts])
+
+
+def _concatenated(parts: list[Columns]) -> Columns:
+    return parts[0] if len(parts) == 1 else {name: _joined([part[name] for part in parts]) for name in parts[0]}
+
+
+def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+    return np.ma.concatenate(arrays) if any(hasattr(own, "mask") for own in arrays) else np.concatenate(arrays)
 
 
 def _require_suitable(view: View, column: str | None, unit: str | None) -> None:

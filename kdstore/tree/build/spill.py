@@ -131,6 +131,8 @@ class SortedRuns:
         for base, starts, rows in self._runs:
             edges = starts()[low : high + 1]
             sizes.append(np.diff(edges))
+            if chunks and edges[0] == edges[-1]:  # as most are, if the rows came in order
+                continue
             chunk = rows().between(edges[0], edges[-1])
             chunks.append(prepare(chunk._replace(ids=np.add(chunk.ids, base, dtype=np.int64))))
         joined = join(chunks)
