@@ -127,7 +127,8 @@ class SortedRuns:
 
         `prepare` gives the chunks' columns the same types, if they may differ.
         """
-        sizes, chunks = [], []
+        sizes: list[np.ndarray] = []
+        chunks: list[Rows] = []
         for base, starts, rows in self._runs:
             edges = starts()[low : high + 1]
             sizes.append(np.diff(edges))
