@@ -111,9 +111,6 @@ def admit(
     if wanted.lanes == 0:
         return admit_to_pool(metric, wanted.k, tree, leaf, measured, pile, bound)
     k = 1 if wanted.lanes == 1 else wanted.k
-    if wanted.lanes == 1 and mask & (mask - 1):  # nearly always, these are copies of one point, or tie exactly
-        same, ids = mask & bits(load(measured, 0, LEAF_SIZE) == measured[first_bit(mask)]), leaf_ids(tree, leaf)
-        mask ^= same & ~bits(ids == smallest(keep(ids, same, MISSING)))
     if count_bits(mask) > k + 8:
         mask = break_ties(metric, k, tree, leaf, measured, mask, bound)
     if wanted.lanes == 1:
