@@ -61,7 +61,7 @@ def draw_chart(results, path):
         label = "one thread" if threads == 1 else "two threads"
         axes.plot(ratios, [height] * len(ratios), "o", ms=4, alpha=0.6, color=f"C{int(threads > 1)}", label=label)
     axes.axvline(1, color="black", linewidth=1)
-    ticks = [0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100]
+    ticks = [0.1, 0.3, 1, 3, 10, 30, 100, 1000, 10_000]
     axes.set(xscale="log", ylim=(len(rows) - 0.5, -0.5), xlabel="speed against the peer; each dot is a case")
     low, high = axes.get_xlim()
     axes.set_xticks(shown := [tick for tick in ticks if low <= tick <= high], [f"{tick:g}x" for tick in shown])
