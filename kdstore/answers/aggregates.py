@@ -17,7 +17,7 @@ from kdstore.kernels.arguments import ADD, DISTANCES, GREATEST, INVERSE, LEAST, 
 from kdstore.query.numbers import floats_by_id
 from kdstore.query.voting import WEIGHTS
 from kdstore.tree.build.budget import Budget
-from kdstore.tree.search.folds import Folded, Folding, fold_lists, fold_nearest, fold_ranges
+from kdstore.tree.search.folds import NO_TOTALS, Folded, Folding, fold_lists, fold_nearest, fold_ranges
 from kdstore.tree.search.ranges import RangeSearch
 
 FOLDS = {"count": ADD, "sum": ADD, "mean": ADD, "min": LEAST, "max": GREATEST, "std": ADD}
@@ -63,9 +63,7 @@ class Aggregate:
         if self._how == "count":
             return {"value": folded.weights.astype(np.int64)}
         if self._how == "std":  # about the mean, in a second pass, since the mean square less its square would cancel
-            return {
-                "value": np.sqrt(fold(folding._replace(centres=folded.means(), totals=self._folding.totals)).means())
-            }
+            return {"value": np.sqrt(fold(folding._replace(centres=folded.means(), totals=NO_TOTALS)).means())}
         values = folded.means() if self._how == "mean" else np.where(folded.weights > 0, folded.values, np.nan)
         if folding.fold != ADD:
             self._require_exact(values)

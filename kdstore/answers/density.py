@@ -12,6 +12,7 @@ from kdstore.common.messages import show
 from kdstore.errors import ArgumentError, InputError
 from kdstore.filter.projection import measured_axes
 from kdstore.kernels.arguments import ADD, COSINE, EPANECHNIKOV, EXPONENTIAL, GAUSSIAN, LEAST, LINEAR, STORED, UNIFORM
+from kdstore.query.asking import NO_REACH
 from kdstore.tree.build.budget import Budget
 from kdstore.tree.search.folds import Folding, at_roots, fold_ranges
 from kdstore.tree.search.ranges import RangeSearch
@@ -116,6 +117,6 @@ class Density:
             needed = np.minimum(np.where(sums > 0, needed, 4 * drops), LAST_DROP)
             is_asked = is_asked & (needed > drops)
             drops = np.where(is_asked, needed, drops)
-            regions = balls.regions._replace(radii=np.where(is_asked, self._reach(drops), -1.0), radius_step=1)
+            regions = balls.regions._replace(radii=np.where(is_asked, self._reach(drops), NO_REACH), radius_step=1)
             if is_asked.any():
                 np.copyto(sums, self._sums(balls._replace(regions=regions)), where=is_asked)

@@ -15,6 +15,7 @@ from kdstore.errors import InputError
 from kdstore.filter.selection import Selection
 from kdstore.io import Source
 from kdstore.kernels.arguments import MISSING, Metric, Regions
+from kdstore.query.asking import NO_REACH
 from kdstore.query.nearest import POOL_BYTES
 from kdstore.system.limits import require_room
 from kdstore.system.threads import in_order
@@ -89,7 +90,7 @@ class Neighbourhoods:
     def _given(self, metric: Metric, queries: np.ndarray, skipped: np.ndarray) -> Balls | Lists:
         if self.k is None:
             radii = np.full(len(queries) if len(skipped) else 1, self.radius)
-            radii[skipped] = -1
+            radii[skipped] = NO_REACH
             return Balls(metric, regions_of(queries, queries, radii), self.workers)
         scope = self.selection.scope(len(queries) * math.isqrt(self.k))
         wanted = nearest.wanted_for(self.view.space.dim, self.k, self.radius, 0)

@@ -19,7 +19,7 @@ from kdstore.system.threads import in_order
 from kdstore.tree.build.budget import Budget
 from kdstore.tree.build.pipeline import draft_segment
 from kdstore.tree.build.spool import Spool
-from kdstore.tree.masks import count_open, leaves_of
+from kdstore.tree.masks import count_open, leaves_of, pack_masks
 from kdstore.tree.rows import Rows
 from kdstore.tree.search import nearest
 from kdstore.tree.search.scope import Scope
@@ -133,7 +133,7 @@ class Selection:
 
         def test_slab(slab: slice) -> None:
             passed = self._test(lambda: segment.ids_at(slab), lambda name: self._view.values(segment, name, slab))
-            masks[leaves_of(slab)] &= np.packbits(passed, bitorder="little").view("<u4")
+            masks[leaves_of(slab)] &= pack_masks(passed)
 
         keys = self._view.keys_of(self._selected.expression.names if self._selected.expression else ())
         list(in_order(test_slab, segment.slabs(SLAB_BYTES, keys), self._workers))

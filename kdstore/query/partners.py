@@ -14,7 +14,7 @@ from kdstore.filter.selection import ID, SLAB_BYTES, Selection
 from kdstore.kernels.arguments import MISSING, Metric
 from kdstore.query.asking import NO_REACH
 from kdstore.query.nearest import PIECE
-from kdstore.tree.masks import count_open, leaves_of
+from kdstore.tree.masks import count_open, leaves_of, pack_masks
 from kdstore.tree.search import nearest
 from kdstore.tree.search.scope import Scope
 from kdstore.tree.segment import Segment
@@ -162,7 +162,7 @@ class Partners:
                     for own, leader in zip(masks, leaders, strict=True):
                         repeated = conditions.of_queries(np.full(slab.stop - slab.start, leader))
                         passes = conditions.whole.matches(stored | repeated)
-                        own[leaves_of(slab)] &= np.packbits(passes, bitorder="little").view("<u4")
+                        own[leaves_of(slab)] &= pack_masks(passes)
             for of_group in zip(*passed, strict=True):
                 trees = list(map(Segment.masked_tree, view.segments, of_group))
                 yield flattened(view, Scope(view.segments, trees, sum(map(count_open, of_group))))

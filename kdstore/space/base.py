@@ -20,6 +20,7 @@ from kdstore.kernels.arguments import FANOUT, HAS_INVALID, LARGEST_COORDINATE, M
 from kdstore.space.meaning import meaning_in
 from kdstore.store.manifest import Schema
 from kdstore.system.threads import share_out
+from kdstore.tree.search.nearest import NO_ROWS
 from kdstore.tree.search.probes import Placer
 from kdstore.tree.search.ranges import NO_FLOATS
 
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 OPEN = 1e300  # past every coordinate, but short of the infinite bounds that mark a node's absent children
-NO_ROWS = np.empty(0, np.int64)
 
 
 class Placed(NamedTuple):

@@ -67,8 +67,8 @@ def totals_of(scope: Scope, masks: list[np.ndarray], values: np.ndarray, fold: i
     totals = Totals(np.zeros(scope.children + FANOUT), np.zeros(scope.children + FANOUT))
     for segment, tree, own in zip(scope.segments, scope.trees, masks, strict=True):
         boxes, _ = segment.nodes(slice(None))  # the kernel reads them all
-        call = calls.total_up(tree._replace(boxes=boxes, leaf_masks=own), fold, values, totals)
-        if share_out(lambda call=call: call, tree.root + 1, workers=1, grain=1024):  # type: ignore[misc]
+        bind = functools.partial(calls.total_up, tree._replace(boxes=boxes, leaf_masks=own), fold, values, totals)
+        if share_out(bind, tree.root + 1, workers=1, grain=1024):
             raise scope.damaged()
     return totals
 
