@@ -3,12 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from kdstore.common.labels import aligned, is_pandas
-from kdstore.common.messages import listing, show
+from kdstore.carry import QueryRows, carried_names, carried_table, extended
+from kdstore.common.messages import listing
 from kdstore.common.names import unclashed
 from kdstore.common.pieces import PIECE_BYTES, cuts
 from kdstore.errors import IndexStateError, InputError, ResultTooLargeError, import_extra
@@ -46,21 +46,6 @@ def _frame(table: "pa.Table") -> "pd.DataFrame":
     return pandas.DataFrame({name: convert(table[name]) for name in table.column_names})
 
 
-def extended(table: "pa.Table", more: "pa.Table", prefix: str) -> "pa.Table":
-    """Add the columns of `more`, each with `prefix`, which is repeated where a name would clash."""
-    for name, column in zip(more.column_names, more.columns, strict=True):
-        table = table.append_column(unclashed(prefix + name, table.column_names, prefix), column)
-    return table
-
-
-def _carried_names(carry: Any) -> list[str] | None:
-    """Return the names in `carry`, or None for all."""
-    names = [carry] if isinstance(carry, str) or not isinstance(carry, Iterable) else list(carry)
-    if not all(isinstance(name, str) for name in names):
-        raise InputError(f'carry must be names of the queries\' columns, "*" or a table, not {show(carry)}')
-    return None if names == ["*"] else names
-
-
 def _sparse(values: np.ndarray, rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> "csr_array":
     # Parts of scikit-learn take only 32-bit indices.
     kind = np.int32 if max(*shape, len(values)) <= np.iinfo(np.int32).max else np.int64
@@ -77,15 +62,6 @@ def _room_for(nbytes: float, what: str) -> Iterator[None]:
         yield
     except MemoryError as error:
         raise ResultTooLargeError(f"memory ran out for {what}", _SMALLER) from error
-
-
-class QueryRows(Protocol):
-    """The queries that a result answers."""
-
-    labels: Any  # if they came from pandas
-
-    def read(self, names: Sequence[str] | None) -> "pa.Table":
-        """Return some of their columns, or all."""
 
 
 class Records:
@@ -211,21 +187,9 @@ class Records:
 
     def _carried(self, carry: Any, queries: np.ndarray) -> "pa.Table":
         """Return the columns that `carry` names or holds, for each of `queries`."""
-        import pyarrow as pa
-
         from kdstore.common.arrow import from_numpy, row_bytes
 
-        if is_table(carry):
-            carry = aligned(carry, self._queries and self._queries.labels, "carry", "the queries")
-            table = (
-                pa.Table.from_pandas(carry, preserve_index=False) if is_pandas(carry, "DataFrame") else pa.table(carry)
-            )
-            if len(table) <= queries.max(initial=-1):
-                raise InputError(f"carry has {len(table):,} rows, but needs one for each query")
-        elif self._queries is None:
-            raise InputError("carry names columns, but the queries had none; give it a table with a row for each query")
-        else:
-            table = self._queries.read(_carried_names(carry))
+        table = carried_table(carry, self._queries, int(queries.max(initial=-1)) + 1)
         table = table[first : int(queries.max(initial=0)) + 1] if (first := int(queries[:1].sum())) else table
         with _room_for(row_bytes(table)[queries - first].sum(), f"{len(queries):,} carried rows"):
             return table.take(from_numpy(queries - first))
@@ -309,7 +273,7 @@ class Neighbors(Records):
         if self._own_ids is None or is_table(carry):
             return super()._carried(carry, queries)
         rows = Records(self._snapshot, queries)._read_with(self._workers)
-        names = rows._names(_carried_names(carry))
+        names = rows._names(carried_names(carry))
         return pa.Table.from_arrays(list(map(rows.arrow_column, names)), names=names)
 
     def _divisible(self) -> Records:

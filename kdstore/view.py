@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
     from kdstore.tree.columns import ColumnKey
 
+LEADING_COLUMNS = ("query", "id", "distance")  # of a table of results
+
 
 class Held(NamedTuple):
     """The ones among some ids that a segment stores."""
@@ -100,7 +102,7 @@ class View:
     def resolve(self, name: Any) -> str:
         """Return the column or coordinate that `name` means. Case and spacing matter only if they must.
 
-        "lat" also means a coordinate "Latitude".
+        "lat" also means a coordinate "Latitude", and "stored_id" a column "id", as tables of results call it.
         """
         names = [*self.space.axes, *self.columns]
         if isinstance(name, str):
@@ -110,6 +112,8 @@ class View:
                 if axis_of(axis) == axis_of(name):
                     return axis
             if (found := find(name, names)) is not None:
+                return found
+            if (own := name.removeprefix("stored_")) in LEADING_COLUMNS and (found := find(own, names)):
                 return found
         raise UnknownKeyError(f"there is no column {show(name)}; the index has {listing(names)}")
 

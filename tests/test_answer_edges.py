@@ -43,10 +43,12 @@ def test_a_stored_mean_keeps_the_unit_of_its_column(points):
     assert index.info()["column_units"].get("smoothed") == "kg"
 
 
-def test_a_coordinate_that_wraps_is_aggregated_as_it_is_stored():
+def test_a_coordinate_that_wraps_is_averaged_about_the_query_and_otherwise_taken_as_stored():
     index = kdstore.build(None, np.array([[0.75, 0], [1.125, 0]]), period=1)
 
-    assert index.aggregate([0, 0], "x", "mean", k=2) == np.mean(index.get([0, 1])["x"])
+    assert index.aggregate([0, 0], "x", "mean", k=2) == 0.9375
+    assert index.aggregate([0, 0], "x", "max", k=2) == 0.75
+    assert index.aggregate([0], "x", "mean", k=2, axes=["y"]) == 0.4375
 
 
 @pytest.mark.parametrize("kind", ["bool", "float32", "str"])

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from worlds import INF, SEEDS, SIZES, TEXTURES, World, grow, scatter
 
+import kdstore
 from kdstore.answers import neighbourhoods
 
 SPACES = {
@@ -102,6 +103,41 @@ def test_aggregates_match_brute_force(space, k, radius, column, how, asked, **ca
     ]
     np.testing.assert_allclose(filled(found), expected, rtol=1e-9, atol=1e-12 * scene.unit)
     np.testing.assert_array_equal(np.ma.getmaskarray(found), np.isnan(expected))
+
+
+@pytest.mark.parametrize(
+    ("space", "axis", "column", "start", "period"),
+    [("periodic", 0, "c0", 0, 1), ("earth", 1, "lon", -180, 360), ("sky", 1, "ra", 0, 360)],
+)
+@given(**CASES, k=st.sampled_from([None, 1, 5]), power=st.sampled_from([0, 2]), is_stored=st.booleans())
+def test_a_mean_along_an_axis_that_wraps_goes_the_short_way_round(
+    space, axis, column, start, period, k, power, is_stored, **case
+):
+    scene, queries = scene_of(space, **case)
+    queries, near = None if is_stored else queries, {"k": k, "radius": 0.2 * scene.unit}
+    ask = {"points": None if is_stored else scene.table(queries), "weights": "distance", "power": power, **near}
+
+    means, spreads = (
+        filled(scene.world.index.aggregate(column=column, how=how, **ask, **scene.options)) for how in ("mean", "std")
+    )
+
+    points, neighbourhoods = scene.neighbourhoods(queries, **near)
+    steps = [
+        (brute.offsets(scene.passing.points[rows, axis], point[axis], period=np.array(period)), own)
+        for point, (rows, own) in zip(points, neighbourhoods, strict=True)
+    ]
+    expected = points[:, axis] + [brute.aggregate(*pair, "mean", power) for pair in steps]
+    misses = (means - expected + period / 2) % period - period / 2
+    np.testing.assert_allclose(misses, expected * 0, atol=1e-9 * period)
+    np.testing.assert_allclose(spreads, [brute.aggregate(*pair, "std", power) for pair in steps], atol=1e-9 * period)
+    assert not ((means < start) | (means >= start + period)).any()
+
+
+def test_the_middle_of_two_places_across_the_date_line_lies_between_them():
+    index = kdstore.build(None, {"lat": [0, 0], "lon": [179, -177]})
+
+    assert index.aggregate({"lat": 0, "lon": 180}, "lon", "mean", k=2) == pytest.approx(-179)
+    assert index.aggregate({"lat": 0, "lon": 180}, "lon", "std", radius="500km") == pytest.approx(2)
 
 
 @pytest.mark.parametrize("space", [space for space in SPACES if space != "5-D"])

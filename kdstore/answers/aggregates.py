@@ -12,19 +12,36 @@ from kdstore.answers.values import SlotValues
 from kdstore.common import options
 from kdstore.common.messages import show
 from kdstore.errors import ArgumentError, InputError
+from kdstore.filter.projection import measured_axes
 from kdstore.filter.selection import SCANNED_ROWS_PER_HIT, SETUP_HITS
 from kdstore.kernels.arguments import ADD, DISTANCES, GREATEST, INVERSE, LEAST, STORED, UNIFORM
 from kdstore.query.numbers import floats_by_id
 from kdstore.query.voting import WEIGHTS
+from kdstore.space.base import Circle
 from kdstore.tree.build.budget import Budget
 from kdstore.tree.search.folds import NO_TOTALS, Folded, Folding, fold_lists, fold_nearest, fold_ranges
 from kdstore.tree.search.ranges import RangeSearch
+from kdstore.view import View
 
 FOLDS = {"count": ADD, "sum": ADD, "mean": ADD, "min": LEAST, "max": GREATEST, "std": ADD}
 WEIGHTED = ("sum", "mean", "std")
 MAX_POWER = 16  # so that weights stay in range for distances from 1e-17 to 1e19 times the points' extent
 WHOLE_FLOATS = 2.0**53
 Folder = Callable[[Folding], Folded]
+
+
+def unit_of(view: View, column: str | None, how: str, is_weighted: bool) -> str | None:
+    if how == "count" or (how == "sum" and is_weighted):
+        return None
+    if column == "distance":
+        return view.space.unit
+    return view.about.meaning.named_units(view.space.name, view.space.axes).get(view.resolve(column))
+
+
+def _circle_of(view: View, name: str) -> Circle | None:
+    """Return a coordinate's axis if it wraps around, and queries have a place on it."""
+    axes = view.space.axes
+    return view.space.circle(axes.index(name)) if name in axes and axes.index(name) in measured_axes(view) else None
 
 
 class Aggregate:
@@ -37,37 +54,44 @@ class Aggregate:
             raise ArgumentError("power", f"must be a number from 0 to {MAX_POWER}, not {power:g}")
         self._values = None
         if not (isinstance(column, str) and column == "distance") and not (column is None and how == "count"):
-            if column == "stored_distance" and column not in near.view.columns:  # as tables of results call it
-                column = "distance"
             self._values = SlotValues.of(near.view, column, "aggregate", budget)
+        self._circle = _circle_of(near.view, self._values.name) if self._values and how in ("mean", "std") else None
+        self.unit = unit_of(near.view, column, how, is_weighted and power > 0)
         weighting = INVERSE if is_weighted and power else UNIFORM
         self._folding = Folding(weighting, power, STORED if self._values else DISTANCES, FOLDS[how])
         if weighting == INVERSE and how != "sum" and near.view.live:
             # Only their ratios count, so weights are measured by the points' extent, which keeps them in range.
             self._folding = self._folding._replace(length=2.0 ** math.frexp(near.view.scope.extent)[1])
 
-    @property
-    def unit(self) -> str | None:
-        view = self._near.view
-        if self._how == "count" or (self._how == "sum" and self._folding.weighting == INVERSE):
-            return None
-        if self._values is None:
-            return view.space.unit
-        return view.about.meaning.named_units(view.space.name, view.space.axes).get(self._values.name)
-
     def __call__(self, near: Balls | Lists) -> Columns:
         if isinstance(near, Balls) and self._how == "count" and not self._values:
             return {"value": RangeSearch(self._near.selection.scope(), *near).count()}
         fold, folding = self._listed(near) if isinstance(near, Lists) else self._searched(near)
+        if self._how in ("mean", "std"):
+            return {
+                "value": self._average(fold, folding, near.regions.low if isinstance(near, Balls) else near.queries)
+            }
         folded = fold(folding)
         if self._how == "count":
             return {"value": folded.weights.astype(np.int64)}
-        if self._how == "std":  # about the mean, in a second pass, since the mean square less its square would cancel
-            return {"value": np.sqrt(fold(folding._replace(centres=folded.means(), totals=NO_TOTALS)).means())}
-        values = folded.means() if self._how == "mean" else np.where(folded.weights > 0, folded.values, np.nan)
+        values = np.where(folded.weights > 0, folded.values, np.nan)
         if folding.fold != ADD:
             self._require_exact(values)
         return {"value": values}
+
+    def _average(self, fold: Folder, folding: Folding, queries: np.ndarray) -> np.ndarray:
+        """Return the mean or the std."""
+        if circle := self._circle:  # each value counts the short way round from its query
+            folding = folding._replace(
+                centres=np.array(circle.place_of(queries)), period=circle.period, totals=NO_TOTALS
+            )
+            means = circle.wrap(folding.centres + fold(folding).means())
+        else:
+            means = fold(folding).means()
+        if self._how == "mean":
+            return means
+        # In a second pass, since the mean square less the square of the mean would cancel.
+        return np.sqrt(fold(folding._replace(centres=means, squares=True, totals=NO_TOTALS)).means())
 
     def _require_exact(self, extremes: np.ndarray) -> None:
         kind = self._near.view.schema.columns.get(self._values.name, "") if self._values else ""

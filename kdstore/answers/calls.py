@@ -28,6 +28,7 @@ from kdstore.filter.projection import along
 from kdstore.filter.selection import Where
 from kdstore.query.asking import open_queries
 from kdstore.query.calls import Axes, Distance, Searches, views_along
+from kdstore.query.numbers import masked
 from kdstore.query.pairs import PairsRequest
 from kdstore.view import View
 
@@ -198,9 +199,9 @@ class Answers(Searches, Changes):
     ) -> Any:
         if store is None:
             [values] = self._answered(plan, points, coords, skip_invalid, progress).values()
-            return delivery.masked(np.asarray(values))[()]
+            return masked(np.asarray(values))[()]
         name = _column_name(store)
-        return self._stored(plan, points, lambda own: {name: delivery.masked(*own.values())}, progress)
+        return self._stored(plan, points, lambda own: {name: masked(*own.values())}, progress)
 
     def _answered(self, plan: Plan, points: Any, coords: Any, skip_invalid: Any, progress: Callback) -> Columns:
         view, tell = self._view, self._teller(progress)

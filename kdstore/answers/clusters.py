@@ -42,9 +42,7 @@ class Clusters:
         )
         self._metric = view.space.metric(view.space.exponent(p), view.scope.tiny)
         self._selection = Selection(view, where, self._workers)
-        self._starts = {
-            own: tree.leaf_base * LEAF_SIZE for own, tree in zip(view.segments, view.scope.numbered.trees, strict=True)
-        }
+        self._starts = view.scope.first_slots
         self._slots = sum(segment.slots for segment in view.segments)
         if self._slots >= NO_SLOT:
             raise InputError(

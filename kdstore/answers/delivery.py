@@ -23,12 +23,6 @@ Tell = Callable[[Progress], object]
 Pieces = Iterable[tuple[Held, Columns]]
 
 
-def masked(values: np.ndarray) -> np.ndarray:
-    """Return `values`, masked where they are NaN if any is."""
-    is_missing = np.isnan(values)
-    return np.ma.MaskedArray(values, is_missing) if is_missing.any() else values
-
-
 def table_of(columns: Columns) -> "pa.Table":
     import pyarrow as pa
 
@@ -63,9 +57,7 @@ def in_id_order(view: View, pieces: Pieces, empty: Columns) -> Columns:
     rows, done = {}, 0
     for segment in view.segments:
         rows[segment] = np.empty(segment.slots, np.uint32)
-        rows[segment][segment.by_id(segment.live_masks, slice(None))] = np.arange(
-            done, done + segment.live, dtype=np.uint32
-        )
+        rows[segment][segment.live_by_id()] = np.arange(done, done + segment.live, dtype=np.uint32)
         done += segment.live
     for held, columns in pieces:
         own = rows[held.segment][held.slots].astype(np.intp)

@@ -134,11 +134,8 @@ class Neighbourhoods:
         assert self.k is not None
         scope, is_member = self.selection.scope(), passes & self.include_self
         others = max(self.k - bool(is_member.all()), 1)
-        rows = np.full(slab.stop - slab.start, -1)
-        rows[slots - slab.start] = np.arange(len(slots))
-        distances, ids = found = nearest.blank_results(scope, len(slots), others)
         wanted = nearest.wanted_for(self.view.space.dim, others, self.radius, 0)
-        nearest.search_own(scope, metric, wanted, segment, slab, rows, found, workers)
+        distances, ids = nearest.search_slots(scope, metric, wanted, segment, slab, slots, workers)
         if is_member.any():
             distances, ids = (
                 _led_by(0.0, distances, is_member, self.k),

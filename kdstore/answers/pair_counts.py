@@ -14,7 +14,7 @@ from kdstore.common.messages import show
 from kdstore.common.units import split_unit
 from kdstore.errors import ArgumentError
 from kdstore.kernels import calls
-from kdstore.kernels.arguments import ADD, BIN_COPIES, LEAF_SIZE, Bins, Histogram, Metric, Regions
+from kdstore.kernels.arguments import ADD, BIN_COPIES, Bins, Histogram, Metric, Regions
 from kdstore.query.pairs import PairsRequest
 from kdstore.space import Space
 from kdstore.tree.build.budget import Budget, Progress
@@ -112,8 +112,7 @@ def count_pairs(request: PairsRequest, edges: np.ndarray, weights: Any, budget: 
     view = request.views[0]
     (ours, theirs), scope = _weights(request, weights, budget), request.right.scope().numbered
     bins = _bins(request.metric, edges, theirs, totals_of(scope, request.right.masks(), theirs, ADD).values)
-    total, bases = np.zeros(len(edges)), dict(zip(view.segments, view.scope.numbered.trees, strict=True))
-    slots = sum(segment.slots for segment in view.segments)
+    total, slots = np.zeros(len(edges)), sum(segment.slots for segment in view.segments)
 
     def bind(
         bins: Bins, histograms: list[Histogram], metric: Metric, forest: calls.Forest, regions: Regions
@@ -122,7 +121,7 @@ def count_pairs(request: PairsRequest, edges: np.ndarray, weights: Any, budget: 
         return calls.bin_ranges(metric, forest, regions, bins, own)
 
     for segment, slab, search in request.searches():
-        start = bases[segment].leaf_base * LEAF_SIZE + slab.start
+        start = view.scope.first_slots[segment] + slab.start
         histograms: list[Histogram] = []  # one for each thread
         search.run(functools.partial(bind, bins._replace(query_weights=ours[start : start + search.size]), histograms))
         total += sum(own.sums + np.where(np.isfinite(own.sums), own.errors, 0) for own in histograms)

@@ -91,11 +91,8 @@ class _Columns:
         return table
 
     def _stored_name(self, name: str) -> str:
-        view = self._view
-        for spelling in (name, name.removeprefix("stored_")):  # which is how a table of results has `id` or `distance`
-            with contextlib.suppress(UnknownKeyError):
-                if spelling == name or spelling in ("id", "query", "distance"):
-                    return _not_a_coordinate(view, view.resolve(spelling))
+        with contextlib.suppress(UnknownKeyError):
+            return _not_a_coordinate(self._view, self._view.resolve(name))
         if name == "id":
             raise InputError("ids never change; to choose the rows by a table's column id, pass that as ids")
         return name

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import numpy as np
 
-import kdstore
-from kdstore.answers.aggregates import FOLDS
+from kdstore.answers.aggregates import FOLDS, unit_of
 from kdstore.answers.density import KERNELS
 from kdstore.answers.pair_counts import MAX_BINS, edges_of
 from kdstore.answers.shapes import FEATURES, feature_names
@@ -103,15 +102,8 @@ def aggregate(path: str, words: tuple[str, ...], column: str | None, how: str | 
         raise click.UsageError(f"give a COLUMN and then one of {', '.join(FOLDS)}; only count needs no COLUMN")
     _require_neighbourhood(options)
     asking, name = Asking(path, options), how if column is None else f"{how}_{column}"
-    units = {} if how == "count" else {name: _unit_of(asking.index, column)}
+    units = {name: unit_of(asking.index._view, column, how, options["weights"] == "distance" and options["power"] > 0)}
     asking.deliver(functools.partial(asking.index.aggregate, column=column, how=how), lambda own: {name: own}, units)
-
-
-def _unit_of(index: kdstore.Index, column: str | None) -> str | None:
-    view = index._view
-    if column in ("distance", "stored_distance"):
-        return view.space.unit if column == "distance" else None
-    return view.about.meaning.named_units(view.space.name, view.space.axes).get(view.resolve(column))
 
 
 @click.command()

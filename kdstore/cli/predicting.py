@@ -10,6 +10,7 @@ import numpy as np
 
 import kdstore
 from kdstore import io
+from kdstore.carry import extended
 from kdstore.cli import arguments
 from kdstore.cli.arguments import Point
 from kdstore.cli.console import note, progress_bars, say
@@ -24,7 +25,6 @@ from kdstore.filter.projection import along, measured_axes
 from kdstore.io.inputs import refuse_overwriting
 from kdstore.io.model import RowNamer, row_namer, spans
 from kdstore.io.stream import shifted
-from kdstore.results import extended
 from kdstore.space.spread import Spread
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from kdstore import Index, InputError, Progress, io
+from kdstore.carry import extended
 from kdstore.cli import output
 from kdstore.cli.arguments import EVERY, Point, only_with, stated_options, take_text_options
 from kdstore.cli.console import note
@@ -22,7 +23,6 @@ from kdstore.io.model import Cells, RowError
 from kdstore.query.asking import name_in_distance, names_in_filter
 from kdstore.query.carrying import columns_of
 from kdstore.reading import read_queries
-from kdstore.results import extended
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -9,6 +9,7 @@ import click
 import numpy as np
 
 import kdstore
+from kdstore.carry import extended
 from kdstore.cli import arguments
 from kdstore.cli.arguments import EVERY, Point
 from kdstore.cli.console import note
@@ -27,7 +28,6 @@ from kdstore.cli.queries import Queries, QueryFile, typed_points
 from kdstore.common.messages import counted
 from kdstore.io import Chunk
 from kdstore.io.inputs import refuse_overwriting
-from kdstore.results import extended
 
 if TYPE_CHECKING:
     import pyarrow as pa

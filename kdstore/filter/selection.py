@@ -10,7 +10,6 @@ import numpy as np
 
 from kdstore.common.labels import aligned
 from kdstore.common.messages import show
-from kdstore.common.names import find
 from kdstore.errors import InputError
 from kdstore.filter.projection import flattened, ignored_axes, narrowed, without_ignored
 from kdstore.kernels.arguments import Metric, Wanted
@@ -255,7 +254,7 @@ def lookup_in(view: View) -> Callable[[str], "Column"]:
             )
         if name in ("id", "index_id") and name not in names:
             return Column(ID, pa.int64())
-        found = view.resolve(name if find(name, names) else name.removeprefix("stored_"))
+        found = view.resolve(name)
         return Column(found, view.type_of(found))
 
     return lookup

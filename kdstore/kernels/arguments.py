@@ -68,7 +68,8 @@ class Trust(NamedTuple):
     All are empty if every page has been.
     """
 
-    nodes: Array  # 1 for a node if all that a visit to it reads is trusted
+    nodes: Array  # 1 for a node if all of its rows are trusted
+    leaves: Array  # the same for a leaf
     pages: Array  # 1 for each trusted page
     layout: Array  # for each of GATED_ARRAYS: its first page, and the bytes in a row
     wanted: Array  # set to 1 for each page that was read, but isn't trusted
@@ -282,7 +283,9 @@ class Terms(NamedTuple):
     fold: int  # only ADD takes weights
     values: Array  # if STORED: one for each numbered slot, or for each entry of some lists; NaN is none
     totals: Totals
-    centres: Array  # if there are any, one for each query, and a value counts as its square about that
+    centres: Array  # if there are any, one for each query, and a value counts as its offset from that:
+    period: float  # the short way round, unless this is 0,
+    squares: int  # and squared, if this is set
     weights: Array  # gets each query's sum of weights
     folded: Array
 

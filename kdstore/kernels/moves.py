@@ -35,7 +35,7 @@ from kdstore.kernels.sorting import precedes
 from kdstore.kernels.toolchain.compiler import kernel
 from kdstore.kernels.toolchain.memory import CACHE_LINE, address, at, first_bit, local, prefetch, present
 from kdstore.kernels.toolchain.simd import Lanes, bits, keep, load, minimum, smallest, store, where
-from kdstore.kernels.trust import note_node
+from kdstore.kernels.trust import note_leaf, note_node
 
 MEASURED = MAX_SQUAD * LEAF_SIZE
 
@@ -168,6 +168,10 @@ def scan_leaves(
 ) -> None:
     """Offer each waiting member its target. `own_leaf` is where the queries start, if this tree holds them."""
     measured, masks, passed = local(np.float64, MEASURED), local(np.int64, MAX_SQUAD), 0
+    unnoted = waiting if present(tree.trust.leaves) else 0
+    while unnoted:  # apart, to keep the next loop lean
+        note_leaf(tree, squad.targets[first_bit(unnoted)])
+        unnoted &= unnoted - 1
     while waiting:
         member = first_bit(waiting)
         waiting &= waiting - 1

@@ -56,7 +56,7 @@ from kdstore.kernels.toolchain.simd import (
     where,
 )
 from kdstore.kernels.toolchain.target import has_wide_vectors
-from kdstore.kernels.trust import note_node
+from kdstore.kernels.trust import note_leaf, note_node
 
 WIDTH = MOST_LANES if has_wide_vectors() else MOST_LANES // 2  # lanes: one register of float32
 WIDER, OFF_CENTRE, FLOOR = 1 + 2.0**-12, 2.0**-29, 2.0**-100
@@ -131,6 +131,7 @@ def absorb_rest(packet: Packet, tally: Tally) -> None:
 @kernel
 def scan(packet: Packet, tree: Tree, leaf: int, is_own: bool, tally: Tally) -> Tally:
     """Log the points of a leaf that some lane can reach, and keep the leaf if there are any."""
+    note_leaf(tree, leaf)
     points, near = leaf_points(tree, packet.dim, leaf), local(np.float32, LEAF_ROOM)
     for axis in range(packet.dim):
         values = minimum(roughened(packet, axis, load(points, axis * LEAF_SIZE, LEAF_SIZE)), NOWHERE)  # NaN too

@@ -33,7 +33,7 @@ from kdstore.kernels.arguments import (
     Tree,
 )
 from kdstore.kernels.metric import distances_of
-from kdstore.kernels.power import polynomial, power, power_of_two
+from kdstore.kernels.power import ROUNDER, polynomial, power, power_of_two
 from kdstore.kernels.teams import PATIENT, Team, held_whole, screen_none, search
 from kdstore.kernels.toolchain.compiler import kernel
 from kdstore.kernels.toolchain.memory import at, count_bits, local, present
@@ -117,7 +117,11 @@ def absorb(
     terms = folder.terms
     chosen &= bits(values == values)
     if present(terms.centres):
-        values = (values - terms.centres[row]) * (values - terms.centres[row])
+        values = values - terms.centres[row]
+        if terms.period:
+            values = values - (values / terms.period + ROUNDER - ROUNDER) * terms.period
+        if terms.squares:
+            values = values * values
     if terms.weighting == UNIFORM:
         tally[WEIGHT] += count_bits(chosen)
         fold_into(terms.fold, tally, values, chosen)

@@ -43,7 +43,7 @@ from kdstore.kernels.toolchain.simd import (
     smallest,
     store,
 )
-from kdstore.kernels.trust import note_node
+from kdstore.kernels.trust import note_leaf, note_node
 
 ROUGH_QUERIES = MAX_SQUAD * MAX_DIM
 ROUGH_LEAF = LEAF_SIZE * MAX_DIM
@@ -140,6 +140,7 @@ def sweep(
                 waiting |= (squad.gaps[member * FANOUT + lane] <= squad.reaches[member]) << member
             waiting &= members
             if is_rough and count_bits(waiting) > 2:
+                note_leaf(tree, leaf)
                 waiting = may_reach(metric, leaf_points(tree, metric.dim, leaf), squad, waiting, rough)
             scan_leaves(metric, wanted, tree, own_leaf, batch, squad, waiting, pools)
     return 0

@@ -52,7 +52,7 @@ from kdstore.kernels.toolchain.compiler import kernel
 from kdstore.kernels.toolchain.memory import CACHE_LINE, address, at, count_bits, first_bit, local, prefetch, present
 from kdstore.kernels.toolchain.shuffles import store_packed
 from kdstore.kernels.toolchain.simd import bits, lane_numbers, load, repeat, store
-from kdstore.kernels.trust import note_node, note_row
+from kdstore.kernels.trust import note_leaf, note_node, note_row
 
 STACK = MAX_DEPTH * FANOUT
 # Visits to leaves wait in a list, so that one long loop makes them. A sink whose `screen` learns from them can't wait.
@@ -133,6 +133,8 @@ def visit_leaves(
 ) -> int:
     """Each of `visits` is a leaf, and in its low bits, a member. Returns 0, or UNUSUAL."""
     regions, outcome = team.regions, 0
+    for visit in range(listed if present(tree.trust.leaves) else 0):  # apart, to keep the next loop lean
+        note_leaf(tree, visits[visit] >> LEAF_BITS)
     for visit in range(listed):
         leaf, member = visits[visit] >> LEAF_BITS, visits[visit] & TEAM - 1
         span, slots = span_of(metric, team, member, leaf_points(tree, metric.dim, leaf)), open_slots(tree, leaf)

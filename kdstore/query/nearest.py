@@ -86,10 +86,7 @@ class NearestRequest:
         results, metric = nearest.blank_results(scope, view.live, self._k), view.space.metric(self._p, scope.tiny)
         query_ids, done = np.empty(view.live, np.int64), 0
         for segment in view.segments:
-            slots = segment.by_id(segment.live_masks, slice(None))
-            if len(slots) != segment.live:
-                raise segment.group.damaged("'by_id' disagrees with the deletes")
-            ids = segment.ids
+            slots, ids = segment.live_by_id(), segment.ids
             query_ids[done : done + len(slots)] = (
                 np.arange(ids.start, ids.stop) if len(ids) == len(slots) else segment.ids_at(slots)
             )
@@ -107,9 +104,6 @@ class NearestRequest:
             for slab in nearest.own_slabs(segment, self._k):
                 slots = segment.open_slots(segment.live_masks, slab)
                 slots = slots[segment.ids_at(slots).argsort()]
-                rows = np.full(slab.stop - slab.start, -1)
-                rows[slots - slab.start] = np.arange(len(slots))
-                results = nearest.blank_results(scope, len(slots), self._k)
-                nearest.search_own(scope, metric, self._wanted, segment, slab, rows, results, self._workers)
+                results = nearest.search_slots(scope, metric, self._wanted, segment, slab, slots, self._workers)
                 if len(slots):
                     yield self._result(*results, segment.ids_at(slots))

@@ -32,3 +32,9 @@ def floats_of(values: "pa.Array") -> np.ndarray:
 
 def floats_by_id(view: View, name: str, ids: np.ndarray, workers: int) -> np.ndarray:
     return floats_of(view.gather(name, view.locate(ids, workers), len(ids)))
+
+
+def masked(values: np.ndarray) -> np.ndarray:
+    """Return `values`, masked where they are NaN if any is."""
+    is_missing = np.isnan(values)
+    return np.ma.MaskedArray(values, is_missing) if is_missing.any() else values

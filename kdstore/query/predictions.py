@@ -13,7 +13,7 @@ from kdstore.common.pieces import PIECE_BYTES
 from kdstore.filter.expressions import without_nan
 from kdstore.kernels.arguments import INVERSE, STORED, UNIFORM
 from kdstore.query import voting
-from kdstore.query.numbers import floats_of, number_column
+from kdstore.query.numbers import floats_of, masked, number_column
 from kdstore.results import Neighbors
 from kdstore.system.limits import require_room
 from kdstore.tree.search.folds import Folded, Folding, fold_nearest
@@ -75,6 +75,5 @@ def regress(view: View, pieces: Iterable[Neighbors], single: bool, column: str, 
     for near in pieces:
         folding = Folding(weighting, source=STORED, values=floats_of(near.arrow_column(name)))
         parts.append(fold_nearest(np.ascontiguousarray(near.distances), folding, near._workers or 1))
-    folded = Folded(*map(np.concatenate, zip(*parts, strict=True)))
-    means = folded.means() if folded.weights.all() else np.ma.MaskedArray(folded.means(), folded.weights == 0)
+    means = masked(Folded(*map(np.concatenate, zip(*parts, strict=True))).means())
     return means[0] if single else means

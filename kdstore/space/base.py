@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -57,6 +57,20 @@ class Boxes(NamedTuple):
     high: np.ndarray
     walls: np.ndarray = NO_FLOATS  # on the sphere, where they merely enclose the user's boxes
     exact: BoxTest | None = None  # for when those leave a doubt
+
+
+class Circle(NamedTuple):
+    """An axis that wraps around."""
+
+    start: float
+    period: float
+    place_of: Callable[[np.ndarray], np.ndarray]  # returns how far along it some placed points are
+
+    def wrap(self, values: np.ndarray) -> np.ndarray:
+        """Return values from the start up to, but not including, a period later."""
+        is_inside = (self.start <= values) & (values < self.start + self.period)
+        # The second step is for a tiny negative, which rounds up to the period.
+        return np.where(is_inside, values, (values - self.start) % self.period % self.period + self.start)
 
 
 class Space:
@@ -114,6 +128,12 @@ class Space:
     def presented(self, points: np.ndarray) -> np.ndarray:
         """Return the user's coordinates, of shape (..., dim), in the form that results have and queries take."""
         return points
+
+    def circle(self, axis: int) -> Circle | None:
+        """Return None unless the axis wraps around."""
+        if len(self.period) and self.period[axis] < math.inf:
+            return Circle(0.0, float(self.period[axis]), lambda placed: placed[:, axis])
+        return None
 
     @property
     def coords(self) -> list[str] | dict[str, str]:

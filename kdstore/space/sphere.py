@@ -13,7 +13,7 @@ from kdstore.io import Chunk
 from kdstore.io.layout import AXES
 from kdstore.kernels import calls
 from kdstore.kernels.arguments import BOX, SPHERE, WALL_FIELDS, Fixed, Metric
-from kdstore.space.base import Boxes, Placed, Space, check_finite, refuse, spans_period
+from kdstore.space.base import Boxes, Circle, Placed, Space, check_finite, refuse, spans_period
 from kdstore.space.degrees import DegreeBoxes, normal_longitude, normal_longitudes
 from kdstore.store.manifest import Schema
 from kdstore.system.threads import share_out
@@ -85,6 +85,11 @@ class Sphere(Space):
     def presented(self, points: np.ndarray) -> np.ndarray:
         """Name the two angles, whose order would otherwise be a guess."""
         return np.ascontiguousarray(points).view([(axis, float) for axis in self.axes])[..., 0]
+
+    def circle(self, axis: int) -> Circle | None:
+        if axis == self.latitude_axis:
+            return None
+        return Circle(self.west, 360.0, lambda vectors: np.degrees(np.arctan2(vectors[:, 1], vectors[:, 0])))
 
     @property
     def coords(self) -> dict[str, str]:

@@ -180,6 +180,12 @@ class Segment:
             raise self.group.damaged("'by_id' lists a slot that is out of range")
         return slots if masks is self.live_masks and not self.deleted else slots[is_open(masks, slots)]
 
+    def live_by_id(self) -> np.ndarray:
+        """Return every live slot, in id order."""
+        if len(slots := self.by_id(self.live_masks, slice(None))) != self.live:
+            raise self.group.damaged("'by_id' disagrees with the deletes")
+        return slots
+
     def open_slots(self, masks: np.ndarray, slab: slice) -> np.ndarray:
         return np.flatnonzero(unpack_masks(masks[leaves_of(slab)])) + slab.start
 

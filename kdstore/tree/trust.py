@@ -17,7 +17,7 @@ SEARCHED_ARRAYS = GATED_ARRAYS[:BY_ID]
 MOSTLY = 3 / 4  # with this share trusted, checking the rest costs little, and then kernels needn't watch what they read
 MOST_ATTEMPTS = 24  # at a search of remote trees. Fetching all of them is then the quicker way
 _NO_FLAGS = np.empty(0, np.uint8)
-TRUSTED = Trust(_NO_FLAGS, _NO_FLAGS, np.empty(0, np.int64), _NO_FLAGS, _NO_FLAGS)
+TRUSTED = Trust(_NO_FLAGS, _NO_FLAGS, _NO_FLAGS, np.empty(0, np.int64), _NO_FLAGS, _NO_FLAGS)
 
 
 class TreeGate:
@@ -25,7 +25,7 @@ class TreeGate:
 
     def __init__(self, group: Group, names: Sequence[str]) -> None:
         self.gate, self._names, pages = group.gate, names, group.gate.pages
-        self._nodes = np.zeros(len(group.arrays["links"]), np.uint8)
+        self._nodes, self._leaves = (np.zeros(len(group.arrays[name]), np.uint8) for name in ("links", "points"))
         self._layout = np.array([[pages[name].start, group.arrays[name].strides[0]] for name in GATED_ARRAYS])
         self._flags = self.gate.trusted[: max(pages[name].stop for name in names)]
         self.is_open = all(map(self.gate.is_trusted, names))
@@ -36,7 +36,8 @@ class TreeGate:
             return tree
         # A kernel may read a row before it looks at the flag. It must not see one that another thread set meanwhile.
         flags = self._flags.copy() if self.gate.is_remote else self._flags
-        return tree._replace(trust=Trust(self._nodes, flags, self._layout, np.zeros_like(self._flags), unsure))
+        trust = Trust(self._nodes, self._leaves, flags, self._layout, np.zeros_like(self._flags), unsure)
+        return tree._replace(trust=trust)
 
     def admit(self, wanted: np.ndarray) -> None:
         self.gate.admit(numbers := _taken(wanted))

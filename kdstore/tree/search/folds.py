@@ -24,11 +24,14 @@ class Folding(NamedTuple):
     values: np.ndarray = NO_FLOATS
     totals: Totals = NO_TOTALS
     centres: np.ndarray = NO_FLOATS
+    period: float = 0.0
+    squares: bool = False
     length: float = 1.0
 
     def terms(self, queries: int) -> Terms:
         kinds = Fixed(self.weighting), float(self.parameter), self.length, Fixed(self.source), Fixed(self.fold)
-        return Terms(*kinds, self.values, self.totals, self.centres, np.zeros(queries), np.zeros(queries))
+        offsets = self.centres, self.period, int(self.squares)
+        return Terms(*kinds, self.values, self.totals, *offsets, np.zeros(queries), np.zeros(queries))
 
 
 class Folded(NamedTuple):

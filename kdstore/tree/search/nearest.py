@@ -119,6 +119,16 @@ def search_own(
     _run(scope, metric, wanted, batch, len(order), workers)
 
 
+def search_slots(
+    scope: Scope, metric: Metric, wanted: Wanted, segment: Segment, slab: slice, slots: np.ndarray, workers: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the neighbours of some stored points of one slab, in the order of their `slots`."""
+    rows, results = np.full(slab.stop - slab.start, -1), blank_results(scope, len(slots), wanted.k)
+    rows[slots - slab.start] = np.arange(len(slots))
+    search_own(scope, metric, wanted, segment, slab, rows, results, workers)
+    return results
+
+
 def _whole_leaves(is_live: np.ndarray) -> np.ndarray:
     """Return the live slots, with some repeated in place of the others, so that each squad is exactly a leaf."""
     order, others = np.arange(len(is_live), dtype=np.uint32), np.flatnonzero(~is_live)

@@ -44,6 +44,11 @@ class Scope:
             leaves, nodes = leaves + segment.leaves, nodes + segment.root + 1
         return Scope(self.segments, trees, self.points)
 
+    @functools.cached_property
+    def first_slots(self) -> dict[Segment, int]:
+        """Where each segment starts among the numbered slots."""
+        return {own: tree.leaf_base * LEAF_SIZE for own, tree in zip(self.segments, self.numbered.trees, strict=True)}
+
     @classmethod
     def live(cls, segments: Sequence[Segment]) -> "Scope":
         return cls(segments, [segment.live_tree for segment in segments], sum(segment.live for segment in segments))

@@ -17,6 +17,7 @@ from kdstore.kernels.arguments import (
     FANOUT,
     FIRST_CHILD,
     GENERAL,
+    LEAF_SIZE,
     LEAF_START,
     LEAF_STOP,
     MANHATTAN,
@@ -34,6 +35,7 @@ from kdstore.tree.segment import Segment
 
 TOP_BYTES = 256 << 10  # of boxes, fetched with the root: the top levels lie just before it
 BUCKET_NODES = 160  # fetched with any other node, if few are wanted: the nodes of a bucket lie together too
+FEW_TWIGS = 16  # up to this many are fetched whole
 FRONTIER = 1 << 18  # visits that go down together
 MEASURED = 1 << 15  # coordinates of queries that are measured at a time
 MARGIN = 1e-9
@@ -53,7 +55,7 @@ class Visits(NamedTuple):
 class _Walker:
     def __init__(self, segment: Segment, tree: Tree) -> None:
         self._gate, self._arrays, self._tree = segment.group.gate, segment.group.arrays, tree
-        self._counted = np.empty(0, np.int64)  # nodes whose links are still to be fetched
+        self._put_off: list[np.ndarray] = []  # pages that no step waits for
 
     def from_root(self, count: int) -> Visits:
         return Visits(np.arange(count), np.full(count, self._tree.root))
@@ -73,52 +75,70 @@ class _Walker:
         size, flags = self._arrays[name].strides[0], self._gate.trusted[self._gate.pages[name].start :]
         return (flags[nodes * size >> PAGE_BITS] & flags[(nodes + 1) * size - 1 >> PAGE_BITS]).view(bool)
 
-    def _needs(self, nodes: np.ndarray) -> np.ndarray:
-        """Return the pages that visits to some distinct nodes are known to read, and some that the next ones may."""
+    def _needs(self, nodes: np.ndarray, whole_twigs: bool = False) -> np.ndarray:
+        """Return the pages that visits to some distinct nodes read, some that the next ones may, and those put off.
+
+        Fetching `whole_twigs` saves the round that would wait to learn which of their leaves are in reach.
+        """
         tree, has_links = self._tree, self._has("links", nodes)
         is_twig = has_links & (tree.links[nodes, FIRST_CHILD] == TWIG)
         ahead = TOP_BYTES // tree.boxes.strides[0] // max(len(nodes), 1)
         is_top = len(nodes) == 1 and nodes[0] == len(tree.links) - 1
         is_new = ~is_twig & ~(has_links & self._has("boxes", nodes))
         starts = np.maximum(nodes - is_new * (ahead if is_top else min(ahead, BUCKET_NODES)), 0)
-        leaves = np.minimum(tree.links[nodes[is_twig], LEAF_START].astype(np.int64), tree.leaves)
         pages = [self._pages(name, starts, nodes + 1) for name in ("boxes", "lowest", "links")]
-        pages += [self._pages(name, leaves, np.minimum(leaves + FANOUT, tree.leaves)) for name in ("points", "ids")]
-        pages.append(self._pages("links", self._counted, self._counted + 1))
-        self._counted = self._counted[:0]
-        return np.unique(np.concatenate(pages))
+        if whole_twigs or len(nodes) <= FEW_TWIGS:
+            leaves = np.minimum(tree.links[nodes[is_twig], LEAF_START].astype(np.int64), tree.leaves)
+            pages += [self._pages(name, leaves, np.minimum(leaves + FANOUT, tree.leaves)) for name in ("points", "ids")]
+        put_off, self._put_off = self._put_off, []
+        return np.unique(np.concatenate(pages + put_off))
 
-    def walk(self, start: Visits, choose: Chooser, seen: Callable[[Visits], None] = lambda _: None) -> Steps:
+    def _put_off_rows(self, rows: np.ndarray, *names: str) -> None:
+        rows = np.unique(rows)
+        self._put_off += [self._pages(name, rows, rows + 1) for name in names]
+
+    def walk(
+        self, start: Visits, choose: Chooser, whole_twigs: bool = False, seen: Callable[[Visits], None] = lambda _: None
+    ) -> Steps:
         """Go down from some nodes. `seen` hears of each level once its nodes have come."""
-        pending, twigs = [(start, 0)], np.empty(0, np.int64)
+        pending = [(start, 0)]
         while pending:
             (queries, nodes), depth = pending.pop()
             if len(nodes) > FRONTIER:
                 halves = zip(np.array_split(queries, 2), np.array_split(nodes, 2), strict=True)
                 pending += [(Visits(*half), depth) for half in halves]
             elif len(nodes) and depth < MAX_DEPTH:
-                yield self._gate, self._needs(np.union1d(nodes, twigs))
+                yield self._gate, self._needs(np.unique(nodes), whole_twigs)
                 seen(Visits(queries, nodes))
-                is_twig = self._tree.links[nodes, FIRST_CHILD] == TWIG
-                twigs = np.unique(nodes[is_twig])  # their leaves may only now be known
-                pending.append((self._below(queries[~is_twig], nodes[~is_twig], choose), depth + 1))
-        yield self._gate, self._needs(twigs)
+                pending.append((self._below(queries, nodes, choose), depth + 1))
+
+    def finish(self) -> Steps:
+        """Fetch what the walks have put off."""
+        yield self._gate, self._needs(np.empty(0, np.int64))
 
     def _below(self, queries: np.ndarray, nodes: np.ndarray, choose: Chooser) -> Visits:
-        tree, parts, counted = self._tree, [Visits(queries[:0], nodes[:0])], [self._counted]
+        """Return the visits to the nodes' children. Leaves, and nodes that are only counted, go with the next round."""
+        tree, parts = self._tree, [Visits(queries[:0], nodes[:0])]
         step = MEASURED // tree.boxes.shape[1]
         for start in range(0, len(nodes), step):
             asking, parents = queries[start : start + step], nodes[start : start + step]
-            boxes, children = tree.boxes[parents], tree.links[parents, FIRST_CHILD, None] + _LANES
-            is_open = (boxes[:, :, 0] < np.inf).all(axis=1) & (children < parents[:, None])
+            boxes, links = tree.boxes[parents], tree.links[parents, :, None]
+            is_twig = links[:, FIRST_CHILD] == TWIG
+            children = np.where(is_twig, links[:, LEAF_START], links[:, FIRST_CHILD]) + _LANES
+            is_open = (boxes[:, :, 0] < np.inf).all(axis=1) & (
+                children < np.where(is_twig, tree.leaves, parents[:, None])
+            )
             if len(tree.node_masks):
                 is_open &= tree.node_masks[parents, None] >> _LANES & 1 == 1
             with np.errstate(all="ignore"):  # absent children are infinite
                 visited, whole = choose(asking, boxes, is_open)
-            parts.append(Visits(asking[visited.nonzero()[0]], children[visited]))
             if whole is not None:
-                counted.append(np.unique(children[whole]))
-        self._counted = np.unique(np.concatenate(counted))
+                self._put_off_rows(children[whole & ~is_twig], "links")
+                if not len(tree.leaf_masks):  # only a test can tell which slots of a short twig are unused
+                    visited = visited | whole & is_twig & (links[:, COUNT] < FANOUT * LEAF_SIZE)
+            self._put_off_rows(children[visited & is_twig], "points", "ids")
+            visited = visited & ~is_twig
+            parts.append(Visits(asking[visited.nonzero()[0]], children[visited]))
         return Visits(*map(np.concatenate, zip(*parts, strict=True)))
 
     def open_points(self, nodes: np.ndarray) -> np.ndarray:
@@ -189,8 +209,9 @@ def _boxes(regions: Regions, only_counts: bool) -> Chooser:
 def scout_regions(scope: Scope, metric: Metric, regions: Regions, only_counts: bool) -> None:
     is_box = metric.norm == BOX
     choose = _boxes(regions, only_counts) if is_box else _balls(metric, regions.low, regions.radii, only_counts)
-    walkers = map(_Walker, scope.segments, scope.trees)
+    walkers = list(map(_Walker, scope.segments, scope.trees))
     _in_step(walker.walk(walker.from_root(len(regions.low)), choose) for walker in walkers)
+    _in_step(map(_Walker.finish, walkers))
 
 
 def scout_nearest(
@@ -218,14 +239,15 @@ def scout_nearest(
             has_enough = walker.open_points(visits.nodes) >= k
             home[visits.queries[has_enough]] = visits.nodes[has_enough]
 
-        return walker.walk(walker.from_root(len(queries)), nearest, seen)
+        return walker.walk(walker.from_root(len(queries)), nearest, whole_twigs=True, seen=seen)
 
     in_limit = _balls(metric, queries, np.array([limit]), only_counts=False)
     _in_step(map(dive, walkers, homes))
     _in_step(
-        walker.walk(Visits(np.arange(len(queries)), home), in_limit)
+        walker.walk(Visits(np.arange(len(queries)), home), in_limit, whole_twigs=True)
         for walker, home in zip(walkers, homes, strict=True)
     )
+    _in_step(map(_Walker.finish, walkers))
 
     reach, walks = np.full(len(queries), limit), []
     for segment, tree, walker, home in zip(scope.segments, scope.trees, walkers, homes, strict=True):
@@ -236,3 +258,4 @@ def scout_nearest(
             reach[rows] = np.minimum(reach[rows], kth(subtree, queries[rows]))
         walks.append(walker.walk(walker.from_root(len(queries)), _balls(metric, queries, reach, only_counts=False)))
     _in_step(walks)
+    _in_step(map(_Walker.finish, walkers))
