@@ -78,7 +78,8 @@ def build(
     `progress` is called with a `Progress` now and then. `encoding` and the arguments after it describe text files.
     """
     store = MemoryStore() if path is None else _new_file(path, overwrite)
-    budget = with_progress(_budget(store, memory, workers), progress)
+    budget = _budget(store, memory, workers)
+    reporting = with_progress(budget, progress)
     source = read_points(
         points,
         coords=coords,
@@ -97,8 +98,8 @@ def build(
     if source_column is not None:
         schema = schema._replace(source_column=origins.check_name(source_column, source.layout))
     recipe = Recipe(types, skip_invalid, standard_scale=isinstance(scale, str))
-    snapshot = create(store, source, schema, recipe, budget, overwrite, TIMEOUT)
-    return Index(store, snapshot, _budget(store, memory, workers), writable=True, auto_rebalance=True, timeout=TIMEOUT)
+    snapshot = create(store, source, schema, recipe, reporting, overwrite, TIMEOUT)
+    return Index(store, snapshot, budget, writable=True, auto_rebalance=True, timeout=TIMEOUT)
 
 
 def open(

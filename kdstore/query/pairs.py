@@ -18,6 +18,7 @@ from kdstore.tree.segment import Segment
 from kdstore.view import View
 
 SLAB_BYTES = 8 << 20
+KEPT_SLOTS = 1 << 16
 PAIR_BYTES = 24
 SORTED_PAIR_BYTES = 2 * PAIR_BYTES + 8  # a copy, and the order
 
@@ -61,14 +62,16 @@ class PairsRequest:
 
     def collect(self) -> Pairs:
         all_offsets, total = [], 0
-        for *_, search in self.searches():
+        # Each search has a copy of its slab's points, so only a few are worth keeping for the second pass.
+        kept = list(self.searches()) if sum(own.slots for own in self.views[0].segments) <= KEPT_SLOTS else None
+        for *_, search in kept or self.searches():
             all_offsets.append(offsets_of(search.count()) + total)
             total = int(all_offsets[-1][-1])
             require_room(
                 total * (SORTED_PAIR_BYTES if self._sort else PAIR_BYTES), f"{total:,} or more pairs", "iter_pairs"
             )
         left, right, distances = empty_arrays((total,), np.int64, np.int64, np.float64)
-        for offsets, (segment, slab, search) in zip(all_offsets, self.searches(), strict=True):
+        for offsets, (segment, slab, search) in zip(all_offsets, kept or self.searches(), strict=True):
             search.fill(found := Found(offsets, right, distances))
             self._name_left(segment.ids_at(slab), found, left)
         return self._pairs(left, right, distances)

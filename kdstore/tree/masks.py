@@ -25,8 +25,10 @@ def count_open(masks: np.ndarray) -> int:
 
 def open_before(masks: np.ndarray) -> np.ndarray:
     """Return how many slots are open before each leaf, and then in all. With no masks, it is empty too."""
-    counts = np.zeros(len(masks) + bool(len(masks)), np.uint32)
-    np.cumsum(np.bitwise_count(masks), dtype=np.uint32, out=counts[1:])
+    if not len(masks):
+        return masks
+    counts = np.zeros(len(masks) + 1, np.uint32)
+    np.bitwise_count(masks).cumsum(dtype=np.uint32, out=counts[1:])
     return counts
 
 

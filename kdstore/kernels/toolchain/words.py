@@ -1,6 +1,5 @@
 """How arguments reach a kernel: as a C struct of 8-byte words, with a *signature* that describes their types."""
 
-import ctypes
 import functools
 import struct
 from collections.abc import Iterable
@@ -8,11 +7,12 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from kdstore.common.aligned import first_byte
 from kdstore.kernels.arguments import Fixed
 
 ENTRY = "kdstore_entry"  # the one symbol of a kernel's object file: `int64 (words, start, stop)`
 CONSTANTS = "kdstore_constants"  # a table in its IR, with a row (is fixed, value) for each of `constants`
-
+_WORD, _FLOAT = struct.Struct("q"), struct.Struct("d")
 
 Item = TypeVar("Item", bound=tuple[Any, ...])
 
@@ -27,30 +27,34 @@ class Structs(Generic[Item]):
         self.words = np.array(words, np.int64)
 
 
-def flatten(value: Any, words: list[int]) -> Any:
-    """Append `value` to `words` as a C struct of 8-byte fields, and return a description of its type."""
-    if type(value) is int:
-        words.append(value)
-        return int
-    if isinstance(value, np.ndarray):
-        assert value.flags.c_contiguous
-        words.append(_address(value) if value.size else 0)
-        return _type_name(value.dtype)
-    if isinstance(value, tuple):
-        return (type(value), *[flatten(field, words) for field in value])
-    if isinstance(value, Structs):
-        words.append(_address(value.words))
-        return (Structs, value.signature)
-    if isinstance(value, float):
-        words += struct.unpack("q", struct.pack("d", value))
-        return float
-    words.append(value)
-    return int(value) if isinstance(value, Fixed) else int
+def flatten(fields: tuple[Any, ...], words: list[int]) -> tuple[Any, ...]:
+    """Append a tuple to `words` as a C struct of 8-byte fields, and return a description of its type.
 
-
-def _address(array: np.ndarray) -> int:
-    """Return `array.ctypes.data` in a tenth of the time. NumPy's C interface puts it first after the object's head."""
-    return ctypes.c_ssize_t.from_address(id(array) + object.__basicsize__).value
+    A small job spends much of its time here, so only a tuple within costs another call.
+    """
+    signature: list[Any] = [type(fields)]
+    for value in fields:
+        kind = type(value)
+        description: Any
+        if kind is int:
+            word, description = value, int
+        elif kind is Fixed:
+            word, description = value, int(value)
+        elif isinstance(value, np.ndarray):
+            assert value.flags.c_contiguous
+            word, description = first_byte(value) if value.size else 0, _type_name(value.dtype)
+        elif isinstance(value, tuple):
+            signature.append(flatten(value, words))
+            continue
+        elif isinstance(value, float):
+            word, description = _WORD.unpack(_FLOAT.pack(value))[0], float
+        elif isinstance(value, Structs):
+            word, description = first_byte(value.words), (Structs, value.signature)
+        else:
+            word, description = value, int
+        words.append(word)
+        signature.append(description)
+    return tuple(signature)
 
 
 @functools.cache

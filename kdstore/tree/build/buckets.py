@@ -4,6 +4,7 @@ Nodes are numbered children first. Each bucket's root is held back, so that at t
 side by side, as the children of one node must.
 """
 
+import itertools
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
@@ -54,8 +55,8 @@ class TreeBuilder:
         self._id_dtype = "<u4" if len(ids) <= 2**32 else "<i8"
         self._leaves = [-(-size * _copies(size) // LEAF_SIZE) for size in self._sizes]
         self._nodes = [nodes_over(-(-leaves // FANOUT)) for leaves in self._leaves]
-        self._first_leaf = np.cumsum([0, *self._leaves]).tolist()
-        self._first_node = np.cumsum([0, *(nodes - 1 for nodes in self._nodes)]).tolist()
+        self._first_leaf = list(itertools.accumulate(self._leaves, initial=0))
+        self._first_node = list(itertools.accumulate((nodes - 1 for nodes in self._nodes), initial=0))
         self._top = self._new_nodes(nodes_over(len(sizes)), self._first_node[-1])
         self._scratch = threading.local()
         self.slots = self._first_leaf[-1] * LEAF_SIZE

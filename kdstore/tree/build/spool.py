@@ -1,6 +1,7 @@
 """Collects the rows of a new segment, in memory while they fit and on disk after, and samples them."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -34,7 +35,11 @@ class Spool(contextlib.AbstractContextManager["Spool"]):
         self._samples: list[Rows] = []
         self._sample_bytes = 0
         self._rate = 1.0
-        self._random = np.random.default_rng(0)
+        self._unsampled: list[Rows] = []  # a build with one bucket never needs its sample
+
+    @functools.cached_property
+    def _random(self) -> np.random.Generator:
+        return np.random.default_rng(0)
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -54,15 +59,21 @@ class Spool(contextlib.AbstractContextManager["Spool"]):
         if not rows.size:
             return
         self.size, self.nbytes = self.size + rows.size, self.nbytes + rows.nbytes
-        self._sample(rows)
+        self._unsampled.append(rows)
         self._held.append(rows)
         copies = 1 if len(self._held) == 1 and rows.columns is None else 2  # chunks have to be joined
         fits = copies * self.nbytes + ROW_OVERHEAD * self.size <= self.budget.memory
         if self._shelf is None and not fits and self.budget.folder is not None:
             self._shelf = self.new_shelf()
         while self._shelf is not None and self._held:
+            self._catch_up()
             for piece in cut(self._held.pop(0), self.budget.chunk_bytes):
                 self._tickets.append((self._shelf.size, self._shelf.put_rows(piece)))
+
+    def _catch_up(self) -> None:
+        for rows in self._unsampled:
+            self._sample(rows)
+        self._unsampled = []
 
     def _sample(self, rows: Rows) -> None:
         """Give every row so far the same chance of being in the sample."""
@@ -78,6 +89,7 @@ class Spool(contextlib.AbstractContextManager["Spool"]):
 
     def sample(self) -> Rows:
         """Return the sample, in random order."""
+        self._catch_up()
         sample = join(self._samples)
         return sample.take(self._random.permutation(sample.size))
 
@@ -104,6 +116,6 @@ class Spool(contextlib.AbstractContextManager["Spool"]):
 
     def release(self) -> None:
         """Free the rows, once they have been copied elsewhere."""
-        self._held, self._tickets, self._samples = [], [], []
+        self._held, self._tickets, self._samples, self._unsampled = [], [], [], []
         if self._shelf is not None:
             self._shelf.close()

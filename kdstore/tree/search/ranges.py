@@ -66,7 +66,7 @@ def pile_for(hits: int) -> Pile:
 
 def offsets_of(counts: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=offsets[1:])
+    counts.cumsum(out=offsets[1:])
     return offsets
 
 
@@ -152,7 +152,7 @@ class RangeSearch:
         if found.offsets[-1] > found.offsets[0]:
             cursors, stops = found.offsets[:-1].copy(), found.offsets[1:]
             self._run(Hits(cursors, stops, found.ids, NO_FLOATS if found.distances is None else found.distances))
-            if not np.array_equal(cursors, stops):
+            if (cursors != stops).any():
                 raise self._scope.damaged()
 
     def collect(self, counts: np.ndarray) -> Found:

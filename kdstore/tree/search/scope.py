@@ -54,6 +54,8 @@ class Scope:
         return cls(segments, [segment.live_tree for segment in segments], sum(segment.live for segment in segments))
 
     def only(self, numbers: Sequence[int]) -> "Scope":
+        if list(numbers) == list(range(len(self.trees))):
+            return self
         return Scope([self.segments[n] for n in numbers], [self.trees[n] for n in numbers], self.points)
 
     def expect(self, queries: int, hits: int) -> None:
