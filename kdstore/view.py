@@ -8,7 +8,7 @@ import numpy as np
 
 from kdstore import io
 from kdstore.common.messages import listing, show
-from kdstore.common.names import find
+from kdstore.common.names import find, unclashed
 from kdstore.errors import IndexStateError, UnknownKeyError
 from kdstore.io.layout import axis_of
 from kdstore.space import Space, space_of
@@ -99,10 +99,11 @@ class View:
         meaning = meaning_in(self.schema)._replace(period=self.space.period.tolist() or None, scale=self.schema.scale)
         return io.About(layout, meaning, self.schema.source_column)
 
-    def resolve(self, name: Any) -> str:
+    def resolve(self, name: Any, clashing: Iterable[str] = LEADING_COLUMNS) -> str:
         """Return the column or coordinate that `name` means. Case and spacing matter only if they must.
 
-        "lat" also means a coordinate "Latitude", and "stored_id" a column "id", as tables of results call it.
+        "lat" also means a coordinate "Latitude". One with a `clashing` name also answers to what tables of results
+        call it, as "id" does to "stored_id".
         """
         names = [*self.space.axes, *self.columns]
         if isinstance(name, str):
@@ -113,8 +114,9 @@ class View:
                     return axis
             if (found := find(name, names)) is not None:
                 return found
-            if (own := name.removeprefix("stored_")) in LEADING_COLUMNS and (found := find(own, names)):
-                return found
+            for own in clashing:
+                if name == unclashed(own, {own, *names}) and (found := find(own, names)):
+                    return found
         raise UnknownKeyError(f"there is no column {show(name)}; the index has {listing(names)}")
 
     def type_of(self, name: str) -> "pa.DataType":

@@ -258,3 +258,51 @@ def test_a_small_update_writes_little_and_many_do_not_fill_the_disk(path, rng):
     for _ in range(40):
         index.update({"class": rng.random(20_000)})
     assert path.stat().st_size < 4 * size
+
+
+@pytest.fixture
+def clashing():
+    """An index whose columns have the names that lead a table of results."""
+    columns = {"id": np.float32([5, 6, 7]), "distance": np.float32([7, 8, 9]), "query": ["a", "b", "c"]}
+    return kdstore.build(None, np.array([[0.0], [1], [3]]), values=columns)
+
+
+def test_a_new_name_with_the_prefix_stored_leaves_the_column_without_it_alone(clashing):
+    clashing.update({"stored_query": "z"})
+    clashing.aggregate(None, "distance", "max", k=2, store="stored_distance")
+
+    rows = clashing.get([0, 1, 2])
+    assert (rows["query"].tolist(), rows["stored_query"].tolist()) == (["a", "b", "c"], ["z"] * 3)
+    assert (rows["distance"].tolist(), rows["stored_distance"].tolist()) == ([7, 8, 9], [1, 1, 2])
+
+
+def test_dropping_a_name_with_the_prefix_stored_leaves_the_column_without_it_alone(clashing):
+    with pytest.raises(KeyError, match="no column 'stored_distance'"):
+        clashing.drop_columns("stored_distance")
+
+    assert clashing.columns == ["id", "distance", "query"]
+
+
+def test_an_exported_column_called_id_can_be_updated_from_its_file(clashing, tmp_path):
+    clashing.export(tmp_path / "rows.csv", columns=["id"])
+    clashing.update({"stored_id": 0})
+    assert clashing.get([0, 1, 2])["id"].tolist() == [0, 0, 0]
+
+    clashing.update(tmp_path / "rows.csv")
+
+    assert clashing.get([0, 1, 2])["id"].tolist() == [5, 6, 7]
+
+
+def test_answers_are_not_stored_over_an_unsuitable_column_by_its_second_name(clashing):
+    with pytest.raises(kdstore.InputError, match="'id' holds float32"):
+        clashing.aggregate(None, "distance", "max", k=2, store="stored_id")
+
+
+def test_each_column_of_a_table_of_results_can_be_read_by_its_name_there():
+    index = kdstore.build(None, np.zeros((1, 1)), values={"id": [5], "stored_id": [6], "distance": [7]})
+    near = index.nearest([[0.0]])
+
+    table = near.to_arrow().drop_columns(["query", "id", "distance"]).to_pydict()
+
+    assert len(table) == 4
+    assert {name: near[name][0].tolist() for name in table} == table

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kdstore.answers.neighbourhoods import Columns
-from kdstore.changes.new_values import ROW_BYTES, NewValues, piece_bytes
+from kdstore.changes.new_values import ROW_BYTES, NewValues, piece_bytes, written_column
 from kdstore.common.messages import show
-from kdstore.common.names import find
 from kdstore.common.units import factor
 from kdstore.errors import InputError
 from kdstore.system.limits import require_room
@@ -74,7 +73,7 @@ def _whole_rows(values: np.ndarray) -> np.ndarray:
 def as_new_values(view: View, pieces: Pieces, empty: Columns, budget: Budget, unit: str | None = None) -> NewValues:
     """`empty` has the columns to store, with no rows."""
     for name in empty:
-        _require_suitable(view, find(name, view.columns), unit)
+        _require_suitable(view, written_column(view, name), unit)
 
     rows = piece_bytes(budget) // (ROW_BYTES + 8 * len(empty))
 
@@ -107,9 +106,9 @@ def _joined(arrays: list[np.ndarray]) -> np.ndarray:
     return np.ma.concatenate(arrays) if any(hasattr(own, "mask") for own in arrays) else np.concatenate(arrays)
 
 
-def _require_suitable(view: View, column: str | None, unit: str | None) -> None:
+def _require_suitable(view: View, column: str, unit: str | None) -> None:
     """Refuse to write over a column that would round the answers, or give them another meaning."""
-    if column is None:
+    if column not in view.columns:
         return
     kind, declared = view.schema.columns[column], (view.schema.column_units or {}).get(column)
     if kind != "float64" and "int" not in kind:  # integers take whole answers, and the update refuses others

@@ -1,5 +1,6 @@
 """What an update is given: which rows, and their new values, a bounded piece at a time."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,7 +10,7 @@ from kdstore import io
 from kdstore.common import options
 from kdstore.common.labels import Labels, are_positions, is_pandas, labels_of
 from kdstore.common.messages import show
-from kdstore.errors import InputError
+from kdstore.errors import InputError, UnknownKeyError
 from kdstore.filter.selection import Selection
 from kdstore.io.values import Values
 from kdstore.reading import read_points
@@ -29,6 +30,28 @@ class NewValues(NamedTuple):
     rows: int | None
     units: Mapping[str, str]  # of the columns that declare one
     is_uniform: bool = False  # every row gets the same values, so it does no harm if one is chosen twice
+
+
+def changed_column(view: View, name: Any) -> str:
+    """Return the column that a change to `name` would write over or drop.
+
+    Only "id" needs its second name here, for a file's rows have ids too. So "stored_distance" is free for a new column.
+    """
+    if (found := view.resolve(name, clashing=["id"])) in view.space.axes:
+        raise InputError(
+            f"{show(found)} is a coordinate, and those can't change; leave it out, "
+            "or move points by deleting and appending them"
+        )
+    return found
+
+
+def written_column(view: View, name: str) -> str:
+    """Return the same, or `name` itself if that is to be a new column."""
+    with contextlib.suppress(UnknownKeyError):
+        return changed_column(view, name)
+    if name == "id":
+        raise InputError("ids never change; to choose the rows by a table's column id, pass that as ids")
+    return name
 
 
 def piece_bytes(budget: Budget) -> int:

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from kdstore import io
-from kdstore.changes.new_values import NewValues
+from kdstore.changes.new_values import NewValues, changed_column, written_column
 from kdstore.changes.patching import Rewrite, SegmentUpdate
 from kdstore.changes.steps import Step
-from kdstore.common.messages import listing, show
+from kdstore.common.messages import listing
 from kdstore.common.names import find
-from kdstore.errors import InputError, UnknownKeyError
+from kdstore.errors import InputError
 from kdstore.io.las_facts import without_extras
 from kdstore.io.model import MAX_COLUMNS
 from kdstore.space.meaning import with_meaning
@@ -29,21 +29,12 @@ SORTED_SHARE = 1 / 4  # of the budget, for sorted pieces that wait in memory
 
 
 def drop_columns(view: View, names: Iterable[Any]) -> Step:
-    dropped = list(dict.fromkeys(_not_a_coordinate(view, view.resolve(name)) for name in names))
+    dropped = list(dict.fromkeys(changed_column(view, name) for name in names))
     removed = [group for own in view.segments for name in dropped for group in own.updates(view.numbers[name])]
     schema = view.schema.without_columns(dropped)
     if schema.header and "las" in schema.header:
         schema = schema._replace(header={**schema.header, "las": without_extras(schema.header["las"], dropped)})
     return Step(schema, removed)
-
-
-def _not_a_coordinate(view: View, name: str) -> str:
-    if name in view.space.axes:
-        raise InputError(
-            f"{show(name)} is a coordinate, and those can't change; leave it out, "
-            "or move points by deleting and appending them"
-        )
-    return name
 
 
 def update(view: View, new: NewValues, types: Any, budget: Budget, shelf: Shelf, stamp: str) -> Step:
@@ -84,18 +75,11 @@ class _Columns:
     def see(self, table: pa.Table) -> pa.Table:
         """Return a piece under the index's names."""
         if not self._names:
-            self._names = [self._stored_name(name) for name in table.column_names]
+            self._names = [written_column(self._view, name) for name in table.column_names]
             self._check()
         table = table.rename_columns(self._names)
         self._survey.see(table.select([name for name in self._names if name not in self._view.columns]))
         return table
-
-    def _stored_name(self, name: str) -> str:
-        with contextlib.suppress(UnknownKeyError):
-            return _not_a_coordinate(self._view, self._view.resolve(name))
-        if name == "id":
-            raise InputError("ids never change; to choose the rows by a table's column id, pass that as ids")
-        return name
 
     def _check(self) -> None:
         names, columns = self._names, self._view.columns
@@ -111,5 +95,5 @@ class _Columns:
         view, added = self._view, self._survey.schema()
         schema = view.schema.with_columns({field.name: io.type_name(field.type) for field in added})
         fields = [added.field(name) if name in added.names else (name, view.type_of(name)) for name in self._names]
-        declared = io.Meaning(column_units={self._stored_name(name): unit for name, unit in units.items()})
+        declared = io.Meaning(column_units={written_column(view, name): unit for name, unit in units.items()})
         return with_meaning(schema if added else view.schema, declared), pa.schema(fields)
