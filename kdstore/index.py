@@ -14,12 +14,7 @@ from kdstore.changes import merging, origins
 from kdstore.changes.calls import Callback, with_progress
 from kdstore.changes.creation import Recipe, create
 from kdstore.common import options
-from kdstore.errors import (
-    IndexExistsError,
-    InputError,
-    MissingFileError,
-    StaleIndexError,
-)
+from kdstore.errors import IndexExistsError, InputError, MissingFileError, StaleIndexError
 from kdstore.filter.selection import Where
 from kdstore.io.inputs import refuse_overwriting
 from kdstore.io.model import ReadRequest, TablePart
@@ -134,7 +129,8 @@ def open_address(address: Address, memory: Any = "1GB", workers: Any = None, tim
     from kdstore.remote.store import RemoteStore
 
     store = RemoteStore(address, timeout)
-    index = Index(store, store.newest(), _budget(store, memory, workers), False, False, timeout)
+    snapshot, budget = store.newest(), _budget(store, memory, workers)
+    index = Index(store, snapshot, budget, writable=False, auto_rebalance=False, timeout=timeout)
     index._address = address
     return index
 

@@ -84,9 +84,8 @@ class Records:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_held", "_queries")} | {
-            "_view": None
-        }
+        state = {name: value for name, value in vars(self).items() if name not in ("_held", "_queries")}
+        return state | {"_view": None}
 
     @property
     def _snapshot(self) -> View:
@@ -159,11 +158,8 @@ class Records:
             return
         sizes = (self._row_bytes(names) + LEADING_BYTES).reshape(self._rows, -1).sum(axis=1)
         for rows in cuts(sizes, PIECE_BYTES):
-            yield (
-                self
-                if rows == slice(0, self._rows)
-                else self._between(rows)._read_with(self._workers)._asked_by(self._queries)
-            )
+            is_all = rows == slice(0, self._rows)
+            yield self if is_all else self._between(rows)._read_with(self._workers)._asked_by(self._queries)
 
     @property
     def _rows(self) -> int:
@@ -340,9 +336,8 @@ class Matches(Records):
             distances = None if first.distances is None else np.concatenate([piece.distances for piece in pieces])
             order = ids.argsort() if distances is None else np.lexsort((ids, distances))
             distances = None if distances is None else distances[order]
-            return cls(first._snapshot, np.array([0, count]), ids[order], distances, first._first)._read_with(
-                first._workers
-            )
+            merged = cls(first._snapshot, np.array([0, count]), ids[order], distances, first._first)
+        return merged._read_with(first._workers)
 
     @property
     def counts(self) -> np.ndarray:

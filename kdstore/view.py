@@ -1,7 +1,7 @@
 """One commit as the API sees it. It never changes, so results and iterators hold on to theirs."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from kdstore import io
 from kdstore.common.messages import listing, show
 from kdstore.common.names import find, unclashed
+from kdstore.common.recent import Recent
 from kdstore.errors import IndexStateError, UnknownKeyError
 from kdstore.io.layout import axis_of
 from kdstore.space import Space, space_of
@@ -71,6 +72,19 @@ class View:
     @functools.cached_property
     def numbers(self) -> dict[str, int]:
         return self.schema.numbers
+
+    @property
+    def slots(self) -> int:
+        return sum(segment.slots for segment in self.segments)
+
+    @functools.cached_property
+    def units(self) -> Mapping[str, str]:
+        """The units that columns and coordinates declare, by name."""
+        return meaning_in(self.schema).named_units(self.space.name, self.space.axes)
+
+    def recent(self, kind: str, most: int) -> Recent[Any, Any]:
+        """Return the last few things of some kind that were derived from this commit."""
+        return self.cache.get(kind) or self.cache.setdefault(kind, Recent(most))
 
     def live_parts(self, segments: Iterable[Segment]) -> Iterator[tuple[Group, list[str]]]:
         """Yield each group of some segments, with the arrays in it that no longer count."""

@@ -122,7 +122,7 @@ def test_a_few_queries_read_only_their_own_values_until_a_loop_has_paid_for_all(
     for query in rng.random((6, 2)):
         expected = values[brute.within(points, query, 0.01)[1]].sum()
         assert index.aggregate(query, "v", "sum", radius=0.01) == pytest.approx(expected, rel=1e-12)
-        was_read.append(index._view.cache["values"]["v"].is_read)
+        was_read.append(index._view.cache["values"].kept["v"].is_read)
     assert was_read[0] is False and was_read[-1] is True
 
 

@@ -35,7 +35,7 @@ def unit_of(view: View, column: str | None, how: str, is_weighted: bool) -> str 
         return None
     if column == "distance":
         return view.space.unit
-    return view.about.meaning.named_units(view.space.name, view.space.axes).get(view.resolve(column))
+    return view.units.get(view.resolve(column))
 
 
 def _circle_of(view: View, name: str) -> Circle | None:
@@ -68,9 +68,7 @@ class Aggregate:
             return {"value": RangeSearch(self._near.selection.scope(), *near).count()}
         fold, folding = self._listed(near) if isinstance(near, Lists) else self._searched(near)
         if self._how in ("mean", "std"):
-            return {
-                "value": self._average(fold, folding, near.regions.low if isinstance(near, Balls) else near.queries)
-            }
+            return {"value": self._average(fold, folding, near.queries)}
         folded = fold(folding)
         if self._how == "count":
             return {"value": folded.weights.astype(np.int64)}
@@ -82,9 +80,7 @@ class Aggregate:
     def _average(self, fold: Folder, folding: Folding, queries: np.ndarray) -> np.ndarray:
         """Return the mean or the std."""
         if circle := self._circle:  # each value counts the short way round from its query
-            folding = folding._replace(
-                centres=np.array(circle.place_of(queries)), period=circle.period, totals=NO_TOTALS
-            )
+            folding = folding._replace(centres=np.array(circle.place_of(queries)), period=circle.period)
             means = circle.wrap(folding.centres + fold(folding).means())
         else:
             means = fold(folding).means()
@@ -102,9 +98,8 @@ class Aggregate:
             )
 
     def _listed(self, lists: Lists) -> tuple[Folder, Folding]:
-        return functools.partial(fold_nearest, lists.distances, workers=lists.workers), self._with_values(
-            lists.ids, lists.workers
-        )
+        fold = functools.partial(fold_nearest, lists.distances, workers=lists.workers)
+        return fold, self._with_values(lists.ids, lists.workers)
 
     def _with_values(self, ids: np.ndarray, workers: int) -> Folding:
         if self._values is None:
@@ -125,6 +120,7 @@ class Aggregate:
                 return functools.partial(fold_lists, offsets, distances, workers=1), self._with_values(ids, workers=1)
         if values:
             folding = folding._replace(values=values.array(view))
-        if values and folding.weighting == UNIFORM:
+        # A subtree's total serves only if its values count the same for every query.
+        if values and folding.weighting == UNIFORM and not self._circle:
             folding = folding._replace(totals=values.totals(view, scope, selection, folding.fold))
         return functools.partial(fold_ranges, search), folding

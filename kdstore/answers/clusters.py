@@ -10,17 +10,16 @@ from kdstore.answers.delivery import Tell
 from kdstore.answers.neighbourhoods import split_threads
 from kdstore.common import options
 from kdstore.errors import InputError
-from kdstore.filter.projection import flattened
+from kdstore.filter.projection import masked_scope
 from kdstore.filter.selection import Selection
 from kdstore.kernels import calls
 from kdstore.kernels.arguments import FANOUT, LEAF_SIZE, NO_SLOT, Sets
 from kdstore.system.limits import require_room
 from kdstore.system.threads import in_order, share_out
 from kdstore.tree.build.budget import Progress
-from kdstore.tree.masks import count_open, leaves_of, pack_masks, unpack_masks
+from kdstore.tree.masks import leaves_of, pack_masks, unpack_masks
 from kdstore.tree.search import nearest
 from kdstore.tree.search.ranges import RangeSearch, leaf_regions
-from kdstore.tree.search.scope import Scope
 from kdstore.tree.segment import Segment
 from kdstore.view import Held, View
 
@@ -36,14 +35,11 @@ def slab_slots(view: View, workers: int = 1) -> int:
 class Clusters:
     def __init__(self, view: View, radius: Any, min_points: Any, p: Any, where: Any, workers: Any) -> None:
         self._view, self._workers = view, options.worker_count(workers)
-        self._radius, self._least = (
-            view.space.distance("radius", radius),
-            options.whole_number("min_points", min_points, 1),
-        )
+        self._radius = view.space.distance("radius", radius)
+        self._least = options.whole_number("min_points", min_points, 1)
         self._metric = view.space.metric(view.space.exponent(p), view.scope.tiny)
         self._selection = Selection(view, where, self._workers)
-        self._starts = view.scope.first_slots
-        self._slots = sum(segment.slots for segment in view.segments)
+        self._starts, self._slots = view.scope.first_slots, view.slots
         if self._slots >= NO_SLOT:
             raise InputError(
                 f"cluster takes {NO_SLOT:,} slots at most, but the index has {self._slots:,}; rebalance it"
@@ -79,10 +75,9 @@ class Clusters:
 
     def _parents(self, tell: Tell) -> np.ndarray:
         """Return the root of each numbered slot's cluster, or NO_SLOT."""
-        segments, (cores, borders) = self._view.segments, self._cores(tell)
-        trees = list(map(Segment.masked_tree, segments, cores))
-        scope = flattened(self._view, Scope(segments, trees, sum(map(count_open, cores)))).numbered
-        earlier = [scope.only(range(number + 1)) for number in range(len(trees))]
+        cores, borders = self._cores(tell)
+        scope = masked_scope(self._view, cores).numbered
+        earlier = [scope.only(range(number + 1)) for number in range(len(cores))]
         parents, joined = np.arange(self._slots, dtype=np.uint32), np.full(scope.children + FANOUT, NO_SLOT, np.uint32)
         wanted = nearest.wanted_for(self._view.space.dim, 1, self._radius, 0)
 

@@ -98,7 +98,7 @@ class Density:
     def __call__(self, balls: Balls | Lists) -> Columns:
         assert isinstance(balls, Balls)
         sums = self._sums(balls)
-        is_asked = (balls.regions.radii >= 0) & ~np.isnan(balls.regions.low[:, 0])
+        is_asked = (balls.regions.radii >= 0) & ~np.isnan(balls.queries[:, 0])
         if self._has_tail and self._total:
             self._add_tails(balls, sums, is_asked)
         with np.errstate(divide="ignore", over="ignore"):

@@ -35,6 +35,10 @@ class Balls(NamedTuple):
     regions: Regions
     workers: int
 
+    @property
+    def queries(self) -> np.ndarray:
+        return self.regions.low
+
 
 class Lists(NamedTuple):
     metric: Metric
@@ -137,10 +141,8 @@ class Neighbourhoods:
         wanted = nearest.wanted_for(self.view.space.dim, others, self.radius, 0)
         distances, ids = nearest.search_slots(scope, metric, wanted, segment, slab, slots, workers)
         if is_member.any():
-            distances, ids = (
-                _led_by(0.0, distances, is_member, self.k),
-                _led_by(segment.ids_at(slots), ids, is_member, self.k),
-            )
+            distances = _led_by(0.0, distances, is_member, self.k)
+            ids = _led_by(segment.ids_at(slots), ids, is_member, self.k)
         return Lists(metric, segment.points_at(slots, workers), distances, ids, workers)
 
 

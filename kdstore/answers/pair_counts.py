@@ -58,9 +58,18 @@ def _bins(metric: Metric, edges: np.ndarray, weights: np.ndarray, totals: np.nda
     widths = np.diff(np.minimum(edges, 1e300))
     wide = np.argsort(widths)[-WIDE_BINS:]
     wide = wide[widths[wide] >= edges[edges < math.inf][-1] * WIDE_SHARE] + 1
-    table = limits.searchsorted(starts).astype(np.uint32)
     return Bins(
-        len(edges), limits, table, shift, low >> shift, len(table) - 1, wide, len(wide), weights, totals, NO_FLOATS
+        edges=len(edges),
+        limits=limits,
+        table=limits.searchsorted(starts).astype(np.uint32),
+        shift=shift,
+        first_cell=low >> shift,
+        last_cell=len(starts) - 1,
+        wide=wide,
+        wide_count=len(wide),
+        weights=weights,
+        totals=totals,
+        query_weights=NO_FLOATS,
     )
 
 
@@ -112,7 +121,7 @@ def count_pairs(request: PairsRequest, edges: np.ndarray, weights: Any, budget: 
     view = request.views[0]
     (ours, theirs), scope = _weights(request, weights, budget), request.right.scope().numbered
     bins = _bins(request.metric, edges, theirs, totals_of(scope, request.right.masks(), theirs, ADD).values)
-    total, slots = np.zeros(len(edges)), sum(segment.slots for segment in view.segments)
+    total, slots = np.zeros(len(edges)), view.slots
 
     def bind(
         bins: Bins, histograms: list[Histogram], metric: Metric, forest: calls.Forest, regions: Regions

@@ -107,7 +107,7 @@ def _tree_points(view: View, ids: np.ndarray, workers: int) -> np.ndarray:
 
 
 def shapes_of(neighbourhoods: Neighbourhoods, near: Balls | Lists) -> Columns:
-    view, size = neighbourhoods.view, len(near.ids if isinstance(near, Lists) else near.regions.low)
+    view, size = neighbourhoods.view, len(near.queries)
     moments = Moments(getattr(view.space, "latitude_axis", 0), np.zeros((size, MOMENT_FIELDS)))
     if isinstance(near, Lists):
         points = _tree_points(view, near.ids.reshape(-1), near.workers)

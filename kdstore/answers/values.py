@@ -8,6 +8,7 @@ import numpy as np
 
 from kdstore.common.messages import show
 from kdstore.common.pieces import PIECE_BYTES
+from kdstore.common.recent import Recent
 from kdstore.errors import InputError
 from kdstore.filter.selection import Selection
 from kdstore.kernels.arguments import Totals
@@ -29,23 +30,19 @@ class SlotValues:
     def __init__(self, name: str, budget: Budget) -> None:
         self.name, self._budget = name, budget
         self._array: np.ndarray | None = None
-        self._totals: dict[tuple[Scope, int], Totals] = {}
+        self._totals = Recent[tuple[Scope, int], Totals](KEPT)
         self.looked_up = 0  # values that callers have read one by one instead
 
     @classmethod
     def of(cls, view: View, column: Any, purpose: str, budget: Budget) -> "SlotValues":
         if not isinstance(column, str):
             raise InputError(f"{purpose} needs the name of a column, not {show(column)}; update can store one")
-        name, kept = number_column(view, column, purpose), view.cache.get("values", {})
-        values = kept.get(name) or cls(name, budget)
-        view.cache["values"] = _with_newest(kept, name, values)
-        return values
+        name = number_column(view, column, purpose)
+        return view.recent("values", KEPT).get(name, lambda: cls(name, budget))
 
     def totals(self, view: View, scope: Scope, selection: Selection, fold: int) -> Totals:
         """`scope` is the selection's, numbered."""
-        totals = self._totals.get((scope, fold)) or totals_of(scope, selection.masks(), self.array(view), fold)
-        self._totals = _with_newest(self._totals, (scope, fold), totals)
-        return totals
+        return self._totals.get((scope, fold), lambda: totals_of(scope, selection.masks(), self.array(view), fold))
 
     @property
     def is_read(self) -> bool:
@@ -53,7 +50,7 @@ class SlotValues:
 
     def array(self, view: View) -> np.ndarray:
         if self._array is None:
-            count, budget = sum(segment.slots for segment in view.segments), self._budget
+            count, budget = view.slots, self._budget
             fits = 8 * count <= budget.memory * KEPT_SHARE or budget.folder is None
             self._array = (self._in_memory if fits else self._in_file)(self._pieces(view), count)
         return self._array
@@ -81,8 +78,3 @@ class SlotValues:
                 for start, values in pieces:
                     disk.write(file.fileno(), np.ascontiguousarray(values), 8 * start)
                 return FileMap(file.fileno(), 0, 8 * count).view(0, (count,), "f8")
-
-
-def _with_newest(kept: dict[Any, Any], key: Any, value: Any) -> dict[Any, Any]:
-    """Return a new dict, for other threads' sake."""
-    return dict([*(item for item in kept.items() if item[0] != key), (key, value)][-KEPT:])

@@ -18,7 +18,6 @@ from kdstore.filter.tokens import refusal
 from kdstore.io.columns.conversion import forced_field
 from kdstore.io.columns.types import TEXT, pack
 from kdstore.io.model import Cells, RowNamer
-from kdstore.space.meaning import meaning_in
 from kdstore.view import View
 
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
@@ -68,11 +67,10 @@ class JoinFilter:
 
     def _typed(self, name: str, column: QueryColumn, name_row: RowNamer) -> pa.Array:
         """Return a column in the type that it has, or if it has none, in that of the stored one beside it."""
-        values, space = column.values, self.view.space
+        values = column.values
         stored = [partner for partner in self._partners[name] if partner.name] or self._partners[name]
-        units = meaning_in(self.view.schema).named_units(space.name, space.axes) if column.unit else {}
         for partner in stored:
-            if column.unit and (unit := units.get(partner.name)) and factor(column.unit, unit) != 1:
+            if column.unit and (unit := self.view.units.get(partner.name)) and factor(column.unit, unit) != 1:
                 problem = f"@{name} is in {show(column.unit)}, but {show(partner.name)} in {show(unit)}; convert it"
                 raise refusal(self.text, problem)
         kinds = {partner.type for partner in stored}

@@ -4,7 +4,7 @@ The other axes get the factor 0, and queries get a 0 in their place.
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,9 @@ from kdstore.kernels.arguments import Fixed, Metric
 from kdstore.kernels.calls import fixed_dim
 from kdstore.space import Space
 from kdstore.space.base import Targets
+from kdstore.tree.masks import count_open
 from kdstore.tree.search.scope import Scope
+from kdstore.tree.segment import Segment
 from kdstore.view import View
 
 KEPT_PROJECTIONS = 2  # for each commit, with the trees and filters of each
@@ -80,9 +82,7 @@ class Projection(View):
         self.whole, self.space, self.chosen = whole, space, chosen
         self.probes, self.column_orders = {}, {}
         self.ignored = [axis for axis in range(whole.space.dim) if axis not in chosen]
-        kept, key = dict(whole.cache.get("projections", {})), tuple(self.ignored)  # replaced whole, for other threads
-        self.cache = kept[key] = kept.pop(key, {})
-        whole.cache["projections"] = dict(list(kept.items())[-KEPT_PROJECTIONS:])
+        self.cache = whole.recent("projections", KEPT_PROJECTIONS).get(tuple(self.ignored), dict)
 
     @functools.cached_property
     def scope(self) -> Scope:
@@ -143,6 +143,12 @@ def without_ignored(view: View, points: np.ndarray) -> np.ndarray:
     for column, axis in enumerate(kept):  # quicker than indexing by the list
         narrow[:, column] = points[:, axis]
     return narrow
+
+
+def masked_scope(view: View, masks: Sequence[np.ndarray]) -> Scope:
+    """Return the view's trees with just the slots in each segment's `masks`."""
+    trees = list(map(Segment.masked_tree, view.segments, masks))
+    return flattened(view, Scope(view.segments, trees, sum(map(count_open, masks))))
 
 
 def flattened(view: View, scope: Scope) -> Scope:

@@ -52,7 +52,7 @@ def is_worth_ranking(conditions: Conditions, hits: int) -> bool:
     view, names = unprojected(join.view), {join.lookup(own.stored.name).name for own in join.thresholds}
     if not names or not view.live:
         return False
-    if not (unsorted := names - view.cache.get("rankings", {}).keys()):
+    if not (unsorted := names - view.recent("rankings", KEPT_COLUMNS).kept.keys()):
         return True
     tested = view.cache["unranked hits"] = view.cache.get("unranked hits", 0) + hits + SETUP_HITS
     if tested * SCANNED_ROWS_PER_HIT < view.live * 8:  # a sort costs several scans
@@ -198,10 +198,8 @@ def _nearly_sorted(numbers: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 def _rankings(view: View, column: Column, workers: int) -> list[Ranking]:
-    kept = dict(view.cache.get("rankings", {}))  # replaced whole, for other threads' sake
-    found = kept.pop(column.name, None) or [_ranking(view, segment, column, workers) for segment in view.segments]
-    view.cache["rankings"] = dict([*kept.items(), (column.name, found)][-KEPT_COLUMNS:])
-    return found
+    kept = view.recent("rankings", KEPT_COLUMNS)
+    return kept.get(column.name, lambda: [_ranking(view, segment, column, workers) for segment in view.segments])
 
 
 def _ranking(view: View, segment: Segment, column: Column, workers: int) -> Ranking:

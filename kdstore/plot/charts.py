@@ -130,10 +130,8 @@ class Plane(Chart):
         rim /= np.abs(rim).max(axis=1, keepdims=True)  # a square, so that no power overflows
         rim /= np.linalg.norm(rim, p, axis=1, keepdims=True)
         if len(self.shown) == 1:
-            return np.array([[-1, -1], [1, -1], [1, 1], [-1, 1], [-1, -1]]) * [
-                radius / self._scales[0],
-                0.06,
-            ] + self.spots(point[None])
+            square = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1], [-1, -1]])
+            return self.spots(point[None]) + square * [radius / self._scales[0], 0.06]
         return self.spots(point[None]) + radius * rim / self._scales
 
     def around(self, point: np.ndarray, radius: float) -> np.ndarray:

@@ -13,7 +13,7 @@ from kdstore.errors import ResultTooLargeError
 from kdstore.filter.projection import narrowed, without_ignored
 from kdstore.filter.selection import Selection, loose_segment
 from kdstore.kernels import join_calls
-from kdstore.kernels.arguments import LEAF_SIZE, MISSING, Metric, Pile, Tree
+from kdstore.kernels.arguments import LEAF_SIZE, MISSING, Metric, Tree
 from kdstore.kernels.calls import Forest
 from kdstore.kernels.join_calls import Chain, Parties, Party
 from kdstore.query.partners import Nearest, Partners
@@ -22,6 +22,7 @@ from kdstore.system.threads import share_out
 from kdstore.tree.masks import count_open, is_open
 from kdstore.tree.rows import Rows, join
 from kdstore.tree.search.nearest import wanted_for
+from kdstore.tree.search.ranges import offsets_of, pile_for
 from kdstore.view import View
 
 if TYPE_CHECKING:
@@ -55,10 +56,7 @@ class Chains:
             if self._can_serve:
                 ends, markets = np.unique(np.concatenate([own.ends for own in windows]), axis=0, return_inverse=True)
                 self._windows, self._markets = windows[0]._replace(ends=ends), markets.reshape(-1)
-        self._order, self._starts = (
-            self._markets.argsort(kind="stable"),
-            np.append(0, np.bincount(self._markets).cumsum()),
-        )
+        self._order, self._starts = self._markets.argsort(kind="stable"), offsets_of(np.bincount(self._markets))
 
     def settle(self, looking: np.ndarray, distances: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """Write the partners of all the queries of each market in which many are `looking`. Return who still is."""
@@ -115,7 +113,7 @@ def _follow_chains(
     order = np.argsort(points.id_array())  # so that ties fall to the same points
     trees, parties = zip(*(_party(own, memory, workers) for own in (queries, points.points[order])), strict=True)
     longest = 2 * min(points.size, len(queries)) + 1
-    pile = Pile(*(np.empty(5 * LEAF_SIZE, kind) for kind in (np.float64, np.int64) * 2))
+    pile = pile_for(3 * LEAF_SIZE)
     distances, ids = np.full(len(queries), np.inf), np.full(len(queries), MISSING)
     chain = Chain(np.empty(longest, np.int64), longest, limits, distances, ids)
     call = join_calls.follow_chains(metric, wanted_for(0, 1, 0.0, 0.0), Forest(trees), Parties(parties), pile, chain)

@@ -65,7 +65,7 @@ def _depth(segment: Segment) -> int:
 
 def describe(view: View) -> dict[str, Any]:
     segments, schema, dead = view.segments, view.schema, view.dead_bytes
-    stored, slots = sum(segment.stored for segment in segments), sum(segment.slots for segment in segments)
+    stored, slots = sum(segment.stored for segment in segments), view.slots
     worth_reclaiming = max(view.snapshot.file_bytes * WORTHWHILE_SHARE, WORTHWHILE_BYTES)
     return {
         "points": view.live,

@@ -17,9 +17,11 @@ from kdstore.query.nearest import HIT_BYTES, PIECE, NearestRequest
 from kdstore.results import Neighbors
 from kdstore.system.limits import require_room
 from kdstore.tree.search import nearest
+from kdstore.tree.segment import Segment
 from kdstore.view import View
 
 if TYPE_CHECKING:
+    from kdstore.filter.conditions import Conditions, QueryColumn
     from kdstore.query.chains import Chains
     from kdstore.query.partners import Partners
 
@@ -55,7 +57,9 @@ class JoinRequest(NearestRequest):
         self._reach.start(source.labels, source.rows)
         return source
 
-    def _partners(self, queries: np.ndarray, tiny: bool, limits: np.ndarray, conditions: Any) -> "Partners":
+    def _partners(
+        self, queries: np.ndarray, tiny: bool, limits: np.ndarray, conditions: "Conditions | None"
+    ) -> "Partners":
         from kdstore.query.partners import Partners
 
         self._tiny |= tiny
@@ -124,27 +128,24 @@ class JoinRequest(NearestRequest):
     def _own_pieces(self) -> Iterator[Neighbors]:
         """Yield the neighbours of the live points, in id order."""
         view, k = self._view, self._k
-        stored = [name for name in view.columns if self._names]
+        stored = view.columns if self._names else []
         step = max(min(PIECE // (k + 1), SLAB_BYTES // (8 + max(map(view.longest, stored), default=0))), 1)
-        for segment in view.segments:
-            for start in range(0, segment.stored, step):
-                if not len(slots := segment.by_id(segment.live_masks, slice(start, start + step))):
-                    continue
-                own_ids, queries = segment.ids_at(slots), segment.points_at(slots, self._workers)
-                chunk = Chunk(queries, None, functools.partial(_name_by_id, own_ids))
-                column = functools.partial(self._stored_column, segment, slots)
-                if self._reach.names:
-                    limits = self._reach.of_column(column(self._reach.names[0]), chunk)
-                else:
-                    limits = self._reach.next(Source.of(view.space.layout, chunk), [chunk])
-                conditions = self._join and self._join.on(column, row_namer())
-                partners = self._partners(queries, False, np.broadcast_to(limits, len(slots)).copy(), conditions)
-                distances, ids = partners.nearest(np.arange(len(slots)), k + 1)
-                is_self = ids == own_ids[:, None]
-                is_self[:, -1] |= ~is_self.any(axis=1)
-                yield self._result(distances[~is_self].reshape(-1, k), ids[~is_self].reshape(-1, k), own_ids)
+        for segment, _, slots in view.by_id(step):
+            own_ids, queries = segment.ids_at(slots), segment.points_at(slots, self._workers)
+            chunk = Chunk(queries, None, functools.partial(_name_by_id, own_ids))
+            column = functools.partial(self._stored_column, segment, slots)
+            if self._reach.names:
+                limits = self._reach.of_column(column(self._reach.names[0]), chunk)
+            else:
+                limits = self._reach.next(Source.of(view.space.layout, chunk), [chunk])
+            conditions = self._join.on(column, row_namer()) if self._join else None
+            partners = self._partners(queries, False, np.broadcast_to(limits, len(slots)).copy(), conditions)
+            distances, ids = partners.nearest(np.arange(len(slots)), k + 1)
+            is_self = ids == own_ids[:, None]
+            is_self[:, -1] |= ~is_self.any(axis=1)
+            yield self._result(distances[~is_self].reshape(-1, k), ids[~is_self].reshape(-1, k), own_ids)
 
-    def _stored_column(self, segment: Any, slots: np.ndarray, name: str) -> Any:
+    def _stored_column(self, segment: Segment, slots: np.ndarray, name: str) -> "QueryColumn":
         """Return what `@name` means when the queries are stored points."""
         from kdstore.common.arrow import from_numpy
         from kdstore.filter.conditions import QueryColumn
@@ -152,8 +153,7 @@ class JoinRequest(NearestRequest):
         view = self._view
         if (found := lookup_in(view)(name).name) == ID:
             return QueryColumn(from_numpy(segment.ids_at(slots)), None)
-        units = view.about.meaning.named_units(view.space.name, view.space.axes)
-        return QueryColumn(view.values(segment, found, slots), units.get(found))
+        return QueryColumn(view.values(segment, found, slots), view.units.get(found))
 
 
 def _name_by_id(ids: np.ndarray, row: int) -> str:

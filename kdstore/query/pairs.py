@@ -18,7 +18,7 @@ from kdstore.tree.segment import Segment
 from kdstore.view import View
 
 SLAB_BYTES = 8 << 20
-KEPT_SLOTS = 1 << 16
+KEPT_SLOTS = 1 << 16  # up to this, searches are kept from counting to filling. Each has a copy of its slab's points
 PAIR_BYTES = 24
 SORTED_PAIR_BYTES = 2 * PAIR_BYTES + 8  # a copy, and the order
 
@@ -62,8 +62,7 @@ class PairsRequest:
 
     def collect(self) -> Pairs:
         all_offsets, total = [], 0
-        # Each search has a copy of its slab's points, so only a few are worth keeping for the second pass.
-        kept = list(self.searches()) if sum(own.slots for own in self.views[0].segments) <= KEPT_SLOTS else None
+        kept = list(self.searches()) if self.views[0].slots <= KEPT_SLOTS else None
         for *_, search in kept or self.searches():
             all_offsets.append(offsets_of(search.count()) + total)
             total = int(all_offsets[-1][-1])

@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kdstore.filter.projection import flattened
+from kdstore.filter.projection import masked_scope
 from kdstore.filter.selection import ID, SLAB_BYTES, Selection
 from kdstore.kernels.arguments import MISSING, Metric
 from kdstore.query.asking import NO_REACH
 from kdstore.query.nearest import PIECE
-from kdstore.tree.masks import count_open, leaves_of, pack_masks
+from kdstore.tree.masks import leaves_of, pack_masks
 from kdstore.tree.search import nearest
 from kdstore.tree.search.scope import Scope
-from kdstore.tree.segment import Segment
 from kdstore.view import View
 
 if TYPE_CHECKING:
@@ -119,13 +118,13 @@ class Partners:
         if test is None or self._conditions is None:
             return *self._fetch(rows, k), np.ones(len(rows), bool)
         distances, ids = self._fetch(rows, width)
-        counts = ids == MISSING  # once there are no more, any later place will do
-        owners, places = np.nonzero(~counts)
-        counts[owners, places] = self._conditions.test(test, rows[owners], ids[owners, places], self._workers)
-        best = np.argsort(~counts, axis=1, kind="stable")[:, :k]
-        distances, ids, counted = (np.take_along_axis(own, best, 1) for own in (distances, ids, counts))
-        distances[~counted], ids[~counted] = np.inf, MISSING
-        return distances, ids, counted[:, -1] | (np.bincount(owners, minlength=len(rows)) < width)
+        passes = ids == MISSING  # once there are no more, any later place will do
+        owners, places = np.nonzero(~passes)
+        passes[owners, places] = self._conditions.test(test, rows[owners], ids[owners, places], self._workers)
+        best = np.argsort(~passes, axis=1, kind="stable")[:, :k]
+        distances, ids, passes = (np.take_along_axis(own, best, 1) for own in (distances, ids, passes))
+        distances[~passes], ids[~passes] = np.inf, MISSING
+        return distances, ids, passes[:, -1] | (np.bincount(owners, minlength=len(rows)) < width)
 
     def _groups_to_scan(self, rows: np.ndarray, width: int) -> list[np.ndarray]:
         """Return the positions in `rows` of the queries with equal values, unless fetching `width` is cheaper."""
@@ -163,6 +162,4 @@ class Partners:
                         repeated = conditions.of_queries(np.full(slab.stop - slab.start, leader))
                         passes = conditions.whole.matches(stored | repeated)
                         own[leaves_of(slab)] &= pack_masks(passes)
-            for of_group in zip(*passed, strict=True):
-                trees = list(map(Segment.masked_tree, view.segments, of_group))
-                yield flattened(view, Scope(view.segments, trees, sum(map(count_open, of_group))))
+            yield from (masked_scope(view, of_group) for of_group in zip(*passed, strict=True))

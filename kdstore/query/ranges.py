@@ -21,7 +21,7 @@ from kdstore.space.base import OPEN, BoxTest
 from kdstore.space.screening import screened
 from kdstore.system.limits import require_room
 from kdstore.tree.masks import leaves_of, unpack_masks
-from kdstore.tree.search.ranges import Found, RangeSearch, regions_of
+from kdstore.tree.search.ranges import Found, RangeSearch, offsets_of, regions_of
 from kdstore.view import View
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class RangeRequest:
                 for start in range(0, max(len(points), 1), max(len(points), 1) if whole else WAVE):
                     wave = slice(start, None if whole else start + WAVE)
                     regions = regions_of(points[wave], points[wave], own[wave] if len(own) > 1 else own)
-                    yield Areas(metric, regions, None, self._conditions(source, chunks[0], wave))
+                    yield Areas(metric, regions, conditions=self._conditions(source, chunks[0], wave))
             reach.finish()
 
         return areas()
@@ -116,17 +116,12 @@ class RangeRequest:
         metric = self._view.space.metric(None)
         if self._join is None:
             return [Areas(metric, regions_of(lows, highs, walls=walls), exact)]
-        starts = itertools.pairwise([0, *itertools.accumulate(len(chunk.points) for chunk in chunks)])
-        return [
-            Areas(
-                metric,
-                regions_of(lows[a:b], highs[a:b], walls=walls[a:b]),
-                exact,
-                conditions_of(self._join, low, chunk),
-                a,
-            )
-            for chunk, (a, b) in zip(chunks, starts, strict=True)
-        ]
+        all_areas, start = [], 0
+        for chunk in chunks:  # each has its own conditions
+            rows = slice(start, start := start + len(chunk.points))
+            regions = regions_of(lows[rows], highs[rows], walls=walls[rows])
+            all_areas.append(Areas(metric, regions, exact, conditions_of(self._join, low, chunk), first=rows.start))
+        return all_areas
 
     def _impossible(self, low: np.ndarray, high: np.ndarray) -> np.ndarray | None:
         """Return which boxes have a corner that is no place, and report them. Infinity only leaves a side open."""
@@ -146,8 +141,7 @@ class RangeRequest:
 
         def is_in_box(first: int, found: Found) -> np.ndarray:
             points = view.points(view.locate(found.ids, self._workers), len(found.ids))
-            boxes = np.repeat(np.arange(first, first + len(found.offsets) - 1), np.diff(found.offsets))
-            return exact.contain(boxes + areas.first, points)
+            return exact.contain(found.queries(areas.first + first), points)
 
         return search, [is_in_box, *refinements]
 
@@ -183,8 +177,7 @@ class RangeRequest:
             test = conditions.beyond_thresholds
 
         def suits_query(first: int, found: Found) -> np.ndarray:
-            rows = np.repeat(np.arange(first, first + len(found.offsets) - 1), np.diff(found.offsets))
-            return conditions.test(test, rows, found.ids, workers)
+            return conditions.test(test, found.queries(first), found.ids, workers)
 
         return search, [suits_query]
 
@@ -251,7 +244,7 @@ class RangeRequest:
                     distances.append(found.distances)
                 hits += len(found.ids)
                 require_room(SORTING_BYTES * hits, f"{hits:,} or more hits", streaming_form)
-        offsets, is_box = np.append(0, np.cumsum(np.concatenate(counts))), areas.metric.norm == BOX
+        offsets, is_box = offsets_of(np.concatenate(counts)), areas.metric.norm == BOX
         return self._finish(0, Found(offsets, np.concatenate(ids), None if is_box else np.concatenate(distances)), [])
 
     def _result(self, found: Found, first: int = 0) -> Matches:

@@ -7,6 +7,7 @@ from kdstore.system.threads import share_out
 
 WEIGHTS = ("uniform", "distance")
 TIES = ("smallest", "nearest")
+HEAVIEST = 1e300  # a weight above this is as good as infinite
 
 
 def weigh(distances: np.ndarray, can_vote: np.ndarray, weights: str) -> np.ndarray:
@@ -19,7 +20,7 @@ def weigh(distances: np.ndarray, can_vote: np.ndarray, weights: str) -> np.ndarr
 
 def settle(weights: np.ndarray) -> np.ndarray:
     """Return weights that can be added up: in a row with infinite ones, those share all the weight."""
-    is_exact = weights > 1e300
+    is_exact = weights > HEAVIEST
     return np.where(is_exact.any(axis=1, keepdims=True), is_exact, weights) if is_exact.any() else weights
 
 
@@ -34,9 +35,16 @@ def elect(classes: np.ndarray, weights: np.ndarray, class_count: int, ties: str 
 
 def shares(classes: np.ndarray, weights: np.ndarray, class_count: int) -> np.ndarray:
     """Return each class's share of each row's weight: all zero if there is none."""
+    return shares_by_row(np.arange(len(classes))[:, None], len(classes), classes, weights, class_count)
+
+
+def shares_by_row(
+    rows: np.ndarray, row_count: int, classes: np.ndarray, weights: np.ndarray, class_count: int
+) -> np.ndarray:
+    """Do the same for votes in any shape, given the row of each."""
     width = max(class_count, 1)
-    cells = (np.arange(len(classes))[:, None] * width + classes).reshape(-1)
-    totals = np.bincount(cells, weights.reshape(-1), len(classes) * width).reshape(-1, width)[:, :class_count]
+    cells = (rows * width + classes).reshape(-1)
+    totals = np.bincount(cells, weights.reshape(-1), row_count * width).reshape(-1, width)[:, :class_count]
     sums = totals.sum(axis=1, keepdims=True)
     return totals / np.where(sums > 0, sums, 1)
 

@@ -7,16 +7,15 @@ import numpy as np
 from kdstore.common.pieces import cuts
 from kdstore.filter.ranks import RankWindows
 from kdstore.kernels import join_calls
-from kdstore.kernels.arguments import LEAF_SIZE, Fixed, Metric, Pile, Wanted
+from kdstore.kernels.arguments import LEAF_SIZE, Fixed, Metric, Wanted
 from kdstore.kernels.calls import Call, Forest
 from kdstore.kernels.join_calls import SHORT_RUN, Catch, Windows
 from kdstore.system.threads import share_out
 from kdstore.tree.grouping import NO_ORDER, group_by_key, spatial_order
 from kdstore.tree.search.nearest import wanted_for
-from kdstore.tree.search.ranges import Found
+from kdstore.tree.search.ranges import PIECE, Found, offsets_of, pile_for
 from kdstore.tree.search.scope import Scope
 
-PIECE = 1 << 20  # hits in one streamed piece
 ORDER_KEYS = 1 << 15  # stretches of ranks that scanning queries are sorted into
 _ALL_IN_REACH = Wanted(0, Fixed(0), 0.0, 1.0, Fixed(0))
 
@@ -46,10 +45,10 @@ class WindowSearch:
         return group_by_key(keys.astype(np.uint32), ORDER_KEYS, self._workers).order
 
     def _run(self, wanted: Wanted, catch: Catch) -> None:
-        forest, room = Forest(self._scope.trees), 2 * wanted.k + 4 * LEAF_SIZE
+        forest = Forest(self._scope.trees)
 
         def make_call() -> Call:
-            pile = Pile(np.empty(room), np.empty(room, np.int64), np.empty(room), np.empty(room, np.int64))
+            pile = pile_for(2 * wanted.k + 2 * LEAF_SIZE)
             return join_calls.search_windows(self._metric, wanted, forest, self._rankings, self._windows, pile, catch)
 
         if share_out(make_call, len(self._windows.queries), self._workers, grain=4):
@@ -68,7 +67,7 @@ class WindowSearch:
         return self._counts
 
     def collect(self, counts: np.ndarray) -> Found:
-        offsets = np.append(0, np.cumsum(counts))
+        offsets = offsets_of(counts)
         catch = Catch(np.empty(offsets[-1]), np.empty(offsets[-1], np.int64), offsets)
         if offsets[-1]:
             self._run(_ALL_IN_REACH, catch)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from kdstore.answers.pair_counts import MAX_BINS
+from kdstore.common.messages import show
 from kdstore.errors import InputError
 from kdstore.index import Index
 from kdstore.scipy.arguments import Weights, floats
@@ -18,9 +19,9 @@ def count_neighbors(
     given = floats("r", r)
     radii = given.reshape(-1)
     if given.ndim > 1 or np.isnan(radii).any():
-        raise InputError("r must be one radius or a 1-D array of them, with no NaN")
+        raise InputError(f"r must be one radius or a 1-D array of them, with no NaN, not {show(r)}")
     if not cumulative and (radii[1:] < radii[:-1]).any():
-        raise InputError("r must be non-decreasing when cumulative=False")
+        raise InputError(f"r must be non-decreasing when cumulative=False, not {show(r)}")
     space = left._view.space
     space.require_same(right._view.space)
     radii = np.where(np.asarray(radii) < 0, -1.0, space.radii(abs(radii)))  # in the index's unit

@@ -7,11 +7,12 @@ import numpy as np
 
 from kdstore.common.messages import show
 from kdstore.errors import InputError
-from kdstore.sklearn.neighbors import Neighborhoods
+from kdstore.query import voting
+from kdstore.sklearn.neighbors import RadiusHits
 from kdstore.system.limits import require_room
 
 
-def weigh(hits: Neighborhoods, weighting: str | Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+def weigh(hits: RadiusHits, weighting: str | Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """Return each hit's weight. In a row with infinite ones, those share all the weight."""
     if weighting == "uniform":
         return np.ones(len(hits.ids))
@@ -26,18 +27,15 @@ def weigh(hits: Neighborhoods, weighting: str | Callable[[np.ndarray], np.ndarra
     else:
         with np.errstate(divide="ignore", over="ignore"):
             weights = 1 / hits.distances
-    is_exact = weights > 1e300
+    is_exact = weights > voting.HEAVIEST
     return np.where(hits.spread(hits.sums(is_exact) > 0), is_exact, weights) if is_exact.any() else weights
 
 
-def shares(hits: Neighborhoods, classes: np.ndarray, weights: np.ndarray, class_count: int) -> np.ndarray:
+def shares(hits: RadiusHits, classes: np.ndarray, weights: np.ndarray, class_count: int) -> np.ndarray:
     """Return each class's share of each row's weight: all zero if there is none."""
-    size = len(hits.counts) * class_count
-    require_room(16 * size, f"shares of {class_count:,} classes", "fewer rows at a time")
-    cells = hits.spread(np.arange(0, size, class_count)) + classes.astype(np.int64)
-    totals = np.bincount(cells, weights, size).reshape(-1, class_count)
-    sums = totals.sum(axis=1, keepdims=True)
-    return totals / np.where(sums > 0, sums, 1)
+    count = len(hits.counts)
+    require_room(16 * count * class_count, f"shares of {class_count:,} classes", "fewer rows at a time")
+    return voting.shares_by_row(hits.spread(np.arange(count)), count, classes.astype(np.int64), weights, class_count)
 
 
 def outlier_labels(given: Any, every_classes: Sequence[np.ndarray]) -> list[Any]:

@@ -109,7 +109,7 @@ class ByCount(NeighborsEstimator):
         return self._graph(np.arange(0, ids.size + 1, ids.shape[1]), ids.reshape(-1), distances.reshape(-1), mode)
 
 
-class Neighborhoods(NamedTuple):
+class RadiusHits(NamedTuple):
     """Row `i` owns `offsets[i]:offsets[i + 1]` of `ids` and `distances`."""
 
     offsets: np.ndarray
@@ -135,10 +135,10 @@ class Neighborhoods(NamedTuple):
         parts = (values[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist()))
         return np.fromiter(parts, object, len(self.offsets) - 1)
 
-    def without(self, is_dropped: np.ndarray) -> "Neighborhoods":
+    def without(self, is_dropped: np.ndarray) -> "RadiusHits":
         if not len(dropped := np.flatnonzero(is_dropped)):
             return self
-        return Neighborhoods(
+        return RadiusHits(
             self.offsets - dropped.searchsorted(self.offsets), self.ids[~is_dropped], self.distances[~is_dropped]
         )
 
@@ -151,7 +151,7 @@ class ByRadius(NeighborsEstimator):
             options.number("radius", self.radius, 0)
         super()._check_params()
 
-    def _hits(self, X: Any, radius: Any = None, sort: bool = False) -> Neighborhoods:
+    def _hits(self, X: Any, radius: Any = None, sort: bool = False) -> RadiusHits:
         index, form = self._fitted(), self._form()
         radius = self.radius if radius is None else radius
         radii = np.asarray(radius if np.ndim(radius) else options.number("radius", radius, 0), np.float64)
@@ -161,10 +161,10 @@ class ByRadius(NeighborsEstimator):
             own = index.get(metrics.live_ids(index))
         queries = {"points": form.as_queries(own.points)} if X is None else self._queries(X)
         found = index.within(**queries, radius=form.reach(radii), p=self._exponent(), sort=sort, workers=self._workers)
-        hits = Neighborhoods(found.offsets, found.ids, form.distances(np.asarray(found.distances)))
+        hits = RadiusHits(found.offsets, found.ids, form.distances(np.asarray(found.distances)))
         if sort and not form.keeps_order(radii):
             order = np.lexsort((hits.ids, hits.distances, hits.spread(found.query_ids)))
-            hits = Neighborhoods(hits.offsets, hits.ids[order], hits.distances[order])
+            hits = RadiusHits(hits.offsets, hits.ids[order], hits.distances[order])
         is_dropped = hits.distances > (hits.spread(radii) if radii.ndim else radii)
         return hits.without(is_dropped | (hits.ids == hits.spread(own.ids)) if X is None else is_dropped)
 

@@ -29,9 +29,20 @@ class Folding(NamedTuple):
     length: float = 1.0
 
     def terms(self, queries: int) -> Terms:
-        kinds = Fixed(self.weighting), float(self.parameter), self.length, Fixed(self.source), Fixed(self.fold)
-        offsets = self.centres, self.period, int(self.squares)
-        return Terms(*kinds, self.values, self.totals, *offsets, np.zeros(queries), np.zeros(queries))
+        return Terms(
+            weighting=Fixed(self.weighting),
+            parameter=float(self.parameter),
+            length=self.length,
+            source=Fixed(self.source),
+            fold=Fixed(self.fold),
+            values=self.values,
+            totals=self.totals,
+            centres=self.centres,
+            period=self.period,
+            squares=int(self.squares),
+            weights=np.zeros(queries),
+            folded=np.zeros(queries),
+        )
 
 
 class Folded(NamedTuple):

@@ -43,6 +43,10 @@ class Found(NamedTuple):
     ids: np.ndarray
     distances: np.ndarray | None
 
+    def queries(self, first: int) -> np.ndarray:
+        """Return each hit's query, if they are numbered from `first`."""
+        return np.repeat(np.arange(first, first + len(self.offsets) - 1), np.diff(self.offsets))
+
     def where(self, kept: np.ndarray) -> "Found":
         offsets = offsets_of(kept)[self.offsets]
         return Found(offsets, self.ids[kept], None if self.distances is None else self.distances[kept])
