@@ -29,7 +29,7 @@ from kdstore.results import Matches, Neighbors, Pairs, Records
 from kdstore.tree.build.budget import Progress
 from kdstore.tree.outline import Node
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "MISSING",

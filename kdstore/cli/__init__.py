@@ -68,5 +68,8 @@ class _Program(click.Group):
 @click.version_option(kdstore.__version__, message="kdstore %(version)s")
 @url_options
 def main(**_: Any) -> None:
-    """Build a k-d tree in a file, keep it growing, and query it without loading it."""
+    """Index the points in your files, and search them without loading them.
+
+    Start with build. Each command's --help has examples.
+    """
     atexit.register(gc.freeze)  # or Python looks through every library's objects for garbage as it exits

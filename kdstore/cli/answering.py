@@ -14,7 +14,7 @@ from kdstore.answers.aggregates import FOLDS
 from kdstore.answers.density import KERNELS
 from kdstore.answers.pair_counts import MAX_BINS, edges_of
 from kdstore.answers.shapes import FEATURES, feature_names
-from kdstore.cli import arguments
+from kdstore.cli import arguments, guidance
 from kdstore.cli.arguments import EVERY
 from kdstore.cli.console import note, progress_bars
 from kdstore.cli.delivering import Asking, advising, searched_alone
@@ -56,8 +56,7 @@ _neighbourhood = arguments.together(
     click.option("--radius", metavar="R", help="Take the points within R. It may have a unit: 25km."),
     click.option("--exclude-self", "--no-include-self", is_flag=True, help="Leave a point out of its neighbourhood."),
 )
-_radius = click.option("--radius", required=True, metavar="R", help="It may have a unit: 25km.")
-_store = click.option("--store", metavar="NAME", help="Write the stored points' answers to this column of the index.")
+_store = click.option("--store", metavar="NAME", help="Write each stored point's answer to this column of INDEX.")
 _delivery = arguments.together(
     click.option("--columns", type=arguments.NAMES, help="Also output these coordinates and columns; '*' for all."),
     arguments.no_rebalance,
@@ -65,7 +64,7 @@ _delivery = arguments.together(
     arguments.memory,
 )
 _common = arguments.together(
-    click.option("--norm", "-p", "p", default=2.0, metavar="P", help="The Minkowski exponent, from 1 to inf."),
+    arguments.norm,
     arguments.where,
     arguments.output,
     arguments.workers,
@@ -78,7 +77,11 @@ def _require_neighbourhood(options: dict[str, Any]) -> None:
         raise click.UsageError("give -k, --radius or both")
 
 
-@click.command()
+@guidance.command(
+    "towns.h5 population sum --from airports.csv --radius 50km",
+    "site.h5 distance mean -k 8 --exclude-self --store spacing",
+    note=guidance.SEARCHED,
+)
 @arguments.index
 @click.argument("words", metavar="[COLUMN] HOW", nargs=-1)
 @click.option("--column", metavar="NAME", help="COLUMN, as an option.")
@@ -92,7 +95,7 @@ def _require_neighbourhood(options: dict[str, Any]) -> None:
 @_delivery
 @_common
 def aggregate(path: str, words: tuple[str, ...], column: str | None, how: str | None, **options: Any) -> None:
-    """Sum up a column in each neighbourhood.
+    """Summarise a column in each neighbourhood.
 
     COLUMN is a stored column, a coordinate or distance. HOW is count, sum, mean, min, max or std.
     """
@@ -114,13 +117,13 @@ def _unit_of(index: kdstore.Index, column: str | None) -> str | None:
     return view.about.meaning.named_units(view.space.name, view.space.axes).get(view.resolve(column))
 
 
-@click.command()
+@guidance.command("towns.h5 --from airports.csv --bandwidth 25km", note=guidance.SEARCHED)
 @arguments.index
 @_queries
 @click.option("--bandwidth", required=True, metavar="H", help="The kernel's width. It may have a unit: 25km.")
 @click.option("--kernel", type=click.Choice(list(KERNELS)), default="gaussian", help="The kernel's shape.")
 @click.option("--weights", metavar="NAME", help="The stored column that weighs each point.")
-@click.option("--rtol", default=1e-6, metavar="T", help="The share of itself by which a density may be low.")
+@click.option("--rtol", default=1e-6, metavar="T", help="The largest relative error, for speed.")
 @arguments.axes
 @_store
 @_delivery
@@ -131,7 +134,9 @@ def density(path: str, **options: Any) -> None:
     asking.deliver(asking.index.density, lambda own: {"density": own})
 
 
-@click.command()
+@guidance.command(
+    "tile1.laz -k 16 --self -o normals.laz", "site.h5 -k 16 --store normals,planarity", note=guidance.SEARCHED
+)
 @arguments.index
 @_queries
 @_neighbourhood
@@ -148,7 +153,7 @@ def shape(path: str, features: list[str] | None, **options: Any) -> None:
     asking.deliver(asking.index.local_shape, lambda own: own.columns(names))
 
 
-@click.command("count-pairs")
+@guidance.command("towns.h5 --edges 1km,10km --bins 5 --log", note=guidance.SEARCHED, name="count-pairs")
 @arguments.index
 @click.argument("other_path", metavar="[OTHER]", required=False, type=click.Path(readable=False))
 @click.option("--edges", type=_DISTANCES, required=True, help="The bins' edges, which may have units: 0,500m,2km.")
@@ -171,7 +176,10 @@ def count_pairs(
     output: str | None,
     **options: Any,
 ) -> None:
-    """Count the pairs in bins of distance, in one index or between two."""
+    """Count the pairs in each bin of distance.
+
+    They are the pairs within INDEX, or those between INDEX and OTHER.
+    """
     arguments.only_with(
         "OTHER", other_path, {"--other-where": options["other_where"], "--other-weights": other_weights}
     )
@@ -205,9 +213,9 @@ def _divided(low: float, high: float, bins: int, log: bool) -> np.ndarray:
     return edges
 
 
-@click.command()
+@guidance.command("site.h5 --radius 1m --min-points 5 --store cluster", note=guidance.SEARCHED)
 @arguments.index
-@_radius
+@arguments.radius("How near points must be to join")
 @click.option("--min-points", default=1, metavar="N", help="A core point has N within the radius, itself included.")
 @_stored_points
 @arguments.axes
@@ -220,16 +228,19 @@ def cluster(path: str, **options: Any) -> None:
     asking.deliver(lambda _, **keywords: asking.index.cluster(**keywords), lambda own: {"cluster": own})
 
 
-@click.command()
+@guidance.command("site.h5 --radius 1m -o sparse.laz", note=guidance.SEARCHED)
 @arguments.index
-@_radius
+@arguments.radius("Kept points are farther apart than this")
 @_stored_points
 @arguments.axes
 @arguments.columns
 @click.option("--no-ids", is_flag=True, help="Leave out the ids, to build or append from the output.")
 @_common
 def thin(path: str, own: bool, columns: list[str] | None, no_ids: bool, output: str | None, **options: Any) -> None:
-    """Keep points in id order, skipping each that is near a kept one."""
+    """Write a subset with no two points close together.
+
+    Points are taken in id order, and each that is near a kept one is skipped. INDEX is not changed.
+    """
     from kdstore.io.output import output_format
 
     if no_ids and columns == []:

@@ -131,18 +131,20 @@ no_rebalance = click.option("--no-rebalance", is_flag=True, help="Skip the autom
 coords = click.option("--coords", metavar="NAMES", help="The file's coordinates: a,b,c or first:last or lat=y,lon=x.")
 keep = click.option("--keep", type=NAMES, help="Store only these columns; '' for none.")
 types = click.option("--types", type=TYPES, help="Types for the file's columns: text, int, float, bool, datetime.")
-crs = click.option("--crs", metavar="SYSTEM", help="The files' reference system, whatever they say: EPSG:32610.")
+crs = click.option(
+    "--crs", metavar="SYSTEM", help="Declare the input's reference system: EPSG:32610. Nothing is reprojected."
+)
 skip_invalid = click.option(
     "--skip-invalid", is_flag=True, help="Pass over rows with a missing or impossible coordinate."
 )
 text_options = together(
-    click.option("--encoding", metavar="NAME", help="The encoding of text files.  [default: UTF-8]"),
-    click.option("--delimiter", metavar="CHAR", help="What parts the fields of text: one character, tab or space."),
-    click.option("--decimal", metavar="MARK", help="The decimal mark of text: . or ,"),
-    click.option("--quote", metavar="CHAR", help="What encloses a field of text, or none."),
-    click.option("--header/--no-header", default=None, help="Whether text starts with the names of its columns."),
-    click.option("--skip-rows", type=int, metavar="N", help="Lines to skip at the top of text."),
-    click.option("--missing", type=NAMES, help="Cells of text that stand for no value: -9999,n/a; '' for none."),
+    click.option("--encoding", metavar="NAME", help="The encoding, such as cp1252.  [default: UTF-8]"),
+    click.option("--delimiter", metavar="CHAR", help="What separates fields: one character, tab or space."),
+    click.option("--decimal", metavar="MARK", help="The decimal mark: . or ,"),
+    click.option("--quote", metavar="CHAR", help="What encloses a field, or none."),
+    click.option("--header/--no-header", default=None, help="Whether the first row names the columns."),
+    click.option("--skip-rows", type=int, metavar="N", help="Lines to skip at the top."),
+    click.option("--missing", type=NAMES, help="Cells that stand for no value: -9999,n/a; '' for none."),
 )
 
 points = click.option(
@@ -154,22 +156,24 @@ query_file = together(
     crs,
     skip_invalid,
     text_options,
-    click.option("--carry", type=NAMES, help="Copy these columns of that file to the output; '*' for all."),
+    click.option("--carry", type=NAMES, help="Copy these columns of --from to the output; '*' for all."),
     types,
 )
-norm = click.option("--norm", "p", default=2.0, metavar="P", help="The Minkowski exponent, from 1 to inf.")
-radius = click.option(
-    "--radius", required=True, metavar="R", help="It may have a unit, or be a column of the queries: 25km, @r."
-)
+norm = click.option("--norm", "-p", "p", default=2.0, metavar="P", help="The Minkowski exponent, from 1 to inf.")
 limits = together(
     click.option(
         "--max-distance",
         metavar="D",
-        help="Ignore points beyond this. It may have a unit, or be a column: 1arcsec, @r.",
+        help="Ignore points beyond this: a number, one with a unit (1arcsec), or a column of the queries (@error).",
     ),
-    click.option("--eps", default=0.0, help="Allow distances up to 1 + eps times the true ones, for speed."),
+    click.option("--eps", default=0.0, metavar="E", help="Allow distances up to 1 + E times the true ones, for speed."),
 )
-where = click.option("--where", metavar="EXPR", help='Only stored points that pass: "population > 100000".')
+where = click.option("--where", metavar="EXPR", help="""Only stored points that pass: "kind == 'oak' and z > 2".""")
+where_for_each = click.option(
+    "--where",
+    metavar="EXPR",
+    help="""Only stored points that pass: "kind == 'oak' and z > 2". @name is the query's own column.""",
+)
 axes = click.option("--axes", type=NAMES, help="Measure along only these coordinates, in flat space.")
 count = click.option("--count", is_flag=True, help="Count the points instead of listing them.")
 columns = click.option("--columns", type=NAMES, help="Output only these coordinates and columns; '' for none.")
@@ -185,8 +189,12 @@ output = click.option(
     "--output",
     metavar="OUT",
     callback=_local_name,
-    help="A file to write: .csv, .jsonl, .parquet, .gpkg, .laz, .fits and more.",
+    help="A file to write: .csv, .jsonl, .parquet, .gpkg, .laz, .fits and more.  [default: CSV on standard output]",
 )
+
+
+def radius(meaning: str) -> Callable[[Any], Any]:
+    return click.option("--radius", required=True, metavar="R", help=f"{meaning}. It may have a unit: 25km.")
 
 
 def k(default: int) -> Callable[[Any], Any]:

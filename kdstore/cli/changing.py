@@ -9,7 +9,7 @@ import click
 import kdstore
 from kdstore import io
 from kdstore.changes.new_values import read_file
-from kdstore.cli import arguments
+from kdstore.cli import arguments, guidance
 from kdstore.cli.arguments import stated_options
 from kdstore.cli.console import progress_bars, report
 from kdstore.common.messages import counted, show
@@ -31,7 +31,7 @@ def _holds_points(path: str, coords: str | None, text: io.TextOptions) -> bool:
     return False
 
 
-@click.command()
+@guidance.command("site.h5 tile1.laz tile2.laz --source-column source", "places.h5 towns.csv --keep name,population")
 @arguments.index
 @arguments.files
 @arguments.coords
@@ -50,7 +50,11 @@ def _holds_points(path: str, coords: str | None, text: io.TextOptions) -> bool:
 @arguments.workers
 @arguments.quiet
 def build(path: str, files: tuple[str, ...], period: list[float] | None, scale: Any, **options: Any) -> None:
-    """Index the points in files. A FILE of - is standard input."""
+    """Index the points in files.
+
+    INDEX is the file to write. A FILE is CSV or other text, LAS, LAZ, PLY, Parquet, a GIS file, FITS, a spreadsheet and
+    more, or - for standard input. Its other columns are stored with the points.
+    """
     from kdstore.io.files import format_by_name
 
     refuse_url(path)
@@ -65,12 +69,12 @@ def build(path: str, files: tuple[str, ...], period: list[float] | None, scale: 
     report(f"built {path}: {counted(len(index))}, {index.dim}-D {index.layout.space}")
 
 
-@click.command()
+@guidance.command("site.h5 tile3.laz", "site.h5 tile3.laz --replace \"source == 'tile3.laz'\"")
 @arguments.index
 @arguments.files
 @arguments.coords
 @arguments.keep
-@click.option("--replace", metavar="EXPR", help="Delete the points that pass this, in the same commit.")
+@click.option("--replace", metavar="EXPR", help="Delete the points that pass this filter, in the same commit.")
 @arguments.crs
 @arguments.skip_invalid
 @arguments.text_options
@@ -108,7 +112,7 @@ def append(
     report(f"appended {counted(len(ids))}{which}; {path} has {len(index):,}")
 
 
-@click.command()
+@guidance.command('site.h5 --where "classification == 7"')
 @arguments.index
 @click.option("--ids", type=arguments.IDS, help="The ids to delete: 3,7.")
 @arguments.where
@@ -125,14 +129,14 @@ def delete(path: str, ids: list[int] | None, where: str | None, no_rebalance: bo
     report(f"deleted {counted(deleted)}; {path} has {len(index):,}")
 
 
-@click.command()
+@guidance.command('site.h5 --set classification=7 --where "z > 50"', "site.h5 --drop user_data")
 @arguments.index
 @click.option("--set", "settings", metavar="NAME=VALUE", multiple=True, help="A column's new value. May be repeated.")
 @click.option("--ids", type=arguments.IDS, help="The ids to update: 3,7.")
 @arguments.where
 @click.option("--from", "file", metavar="FILE", help="A table of new values, with a column id; - is standard input.")
 @click.option("--drop", type=arguments.NAMES, help="Remove these columns.")
-@arguments.keep
+@click.option("--keep", type=arguments.NAMES, help="Set only these columns of --from.")
 @arguments.types
 @arguments.text_options
 @arguments.no_rebalance
@@ -196,7 +200,7 @@ def _typed(settings: tuple[str, ...], index: kdstore.Index, types: dict[str, str
     return values
 
 
-@click.command()
+@guidance.command("site.h5")
 @arguments.index
 @arguments.timeout
 @arguments.memory

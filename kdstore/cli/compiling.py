@@ -3,12 +3,12 @@
 import click
 
 import kdstore
-from kdstore.cli import arguments
+from kdstore.cli import arguments, guidance
 from kdstore.cli.console import report
 from kdstore.cli.opening import opened
 
 
-@click.command()
+@guidance.command("site.h5")
 @click.argument("paths", metavar="[INDEX]...", nargs=-1, type=click.Path(readable=False), callback=arguments.expanded)
 @arguments.quiet
 def compile(paths: tuple[str, ...]) -> None:

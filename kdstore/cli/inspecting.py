@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from kdstore.cli import arguments
+from kdstore.cli import arguments, guidance
 from kdstore.cli.arguments import EVERY, Point
 from kdstore.cli.console import progress_bars, report, say
 from kdstore.cli.opening import opened
@@ -16,7 +16,7 @@ from kdstore.io.inputs import refuse_overwriting
 from kdstore.remote.address import is_url
 
 
-@click.command()
+@guidance.command("site.h5")
 @arguments.index
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 def info(path: str, as_json: bool) -> None:
@@ -55,7 +55,7 @@ def info(path: str, as_json: bool) -> None:
             say(f"{label:<13}{value}")
 
 
-@click.command()
+@guidance.command("site.h5")
 @arguments.index
 @arguments.quiet
 def verify(path: str) -> None:
@@ -65,7 +65,7 @@ def verify(path: str) -> None:
     report(f"{index.path if is_url(path) else path} is ok: {counted(len(index))}")
 
 
-@click.command()
+@guidance.command('site.h5 --where "classification == 2" -o ground.laz')
 @arguments.index
 @arguments.where
 @arguments.columns
@@ -81,7 +81,7 @@ def export(path: str, where: str | None, columns: list[str] | None, no_ids: bool
         opened(path).export(output or "-", where=where, columns=names, ids=not no_ids, progress=draw)
 
 
-@click.command()
+@guidance.command("site.h5 --depth 2")
 @arguments.index
 @click.option("--depth", default=3, metavar="N", help="Levels to show below the root.")
 def tree(path: str, depth: int) -> None:
@@ -101,7 +101,7 @@ def tree(path: str, depth: int) -> None:
         say(f"{'  ' * node.depth}{what}: {counted(node.count)} in {box}")
 
 
-@click.command()
+@guidance.command("site.h5 --color classification -o site.png")
 @arguments.index
 @click.option("-o", "--output", required=True, metavar="PICTURE", help="A .png, .svg or .pdf file to write.")
 @click.option("--point", type=arguments.POINT, help="A query to show with its neighbours.")

@@ -20,7 +20,11 @@ def url_options(program: Any) -> Any:
     options = [
         click.option("--cache", metavar="FOLDER", envvar="KDSTORE_CACHE", help="Keep what is fetched from URLs here."),
         click.option(
-            "--cache-size", metavar="SIZE", envvar="KDSTORE_CACHE_SIZE", default=CACHE_SIZE, help="The most to keep."
+            "--cache-size",
+            metavar="SIZE",
+            envvar="KDSTORE_CACHE_SIZE",
+            default=CACHE_SIZE,
+            help="The most to keep there.",
         ),
         click.option(
             "--storage-option",
@@ -28,7 +32,7 @@ def url_options(program: Any) -> Any:
             metavar="NAME=VALUE",
             multiple=True,
             callback=_storage_options,
-            help="For fsspec, such as anon=true. May be repeated.",
+            help="How to reach a URL, such as anon=true for a public bucket. May be repeated.",
         ),
     ]
     for option in reversed(options):
@@ -51,6 +55,13 @@ def _storage_options(context: click.Context, parameter: click.Parameter, items: 
 
 
 def opened(path: str) -> kdstore.Index:
+    """Open an index, for a command that takes no file of points in its place."""
+    if (index := _as_index(path)) is None:
+        raise kdstore.InputError(f"{path} is not a kdstore index; if it holds points, run kdstore build on it first")
+    return index
+
+
+def _open(path: str) -> kdstore.Index:
     return kdstore.open(path, **(click.get_current_context().find_root().params if is_url(path) else {}))
 
 
@@ -89,7 +100,7 @@ def _as_index(path: str) -> kdstore.Index | None:
     if path == "-":
         return None
     try:
-        return opened(path)
+        return _open(path)
     except (kdstore.FormatError, OSError) as error:
         if isinstance(error, kdstore.CorruptIndexError) or is_url(path) or not _could_be_points(path):
             raise

@@ -10,7 +10,7 @@ import numpy as np
 
 import kdstore
 from kdstore import io
-from kdstore.cli import arguments
+from kdstore.cli import arguments, guidance
 from kdstore.cli.arguments import Point
 from kdstore.cli.console import note, progress_bars, say
 from kdstore.cli.opening import searched
@@ -35,7 +35,7 @@ SPREAD_SAMPLE = 2000
 FEWEST_ROWS = 256  # that are predicted at a time, or the calls would cost more than the searches
 
 
-@click.command()
+@guidance.command("site.h5 --from tile4.laz --column classification --score", note=guidance.SEARCHED)
 @arguments.index
 @arguments.points
 @arguments.query_file
@@ -49,7 +49,7 @@ FEWEST_ROWS = 256  # that are predicted at a time, or the calls would cost more 
 @click.option("--score", is_flag=True, help="Print accuracy or R^2 against the queries' own column, not the rows.")
 @arguments.norm
 @arguments.limits
-@arguments.where
+@arguments.where_for_each
 @arguments.axes
 @arguments.output
 @arguments.workers

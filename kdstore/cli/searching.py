@@ -9,7 +9,7 @@ import click
 import numpy as np
 
 import kdstore
-from kdstore.cli import arguments
+from kdstore.cli import arguments, guidance
 from kdstore.cli.arguments import EVERY, Point
 from kdstore.cli.console import note
 from kdstore.cli.opening import searched
@@ -44,7 +44,11 @@ def _counts(counts: np.ndarray) -> list[pa.Table]:
     return [table_of({"query": np.arange(len(counts)), "count": counts})]
 
 
-@click.command()
+@guidance.command(
+    "towns.h5 --point lat=48.85,lon=2.35 -k 3",
+    "towns.csv --from airports.csv --carry code -o nearest.gpkg",
+    note=guidance.SEARCHED,
+)
 @arguments.index
 @arguments.points
 @arguments.query_file
@@ -54,7 +58,7 @@ def _counts(counts: np.ndarray) -> list[pa.Table]:
 @click.option("--unique", is_flag=True, help="Give no point to two queries; needs --max-distance.")
 @arguments.norm
 @arguments.limits
-@arguments.where
+@arguments.where_for_each
 @arguments.axes
 @arguments.columns
 @_common
@@ -106,15 +110,15 @@ def nearest(
         note(f"{matched:,} of {counted(asked, 'query', 'queries')} matched")
 
 
-@click.command()
+@guidance.command("towns.h5 --from airports.csv --radius 25km --count", note=guidance.SEARCHED)
 @arguments.index
 @arguments.points
 @arguments.query_file
-@arguments.radius
+@arguments.radius("How far to look, or a column of the queries (@reach)")
 @arguments.count
 @click.option("--sort", is_flag=True, help="Order each query's points by distance, then id.")
 @arguments.norm
-@arguments.where
+@arguments.where_for_each
 @arguments.axes
 @arguments.columns
 @_common
@@ -139,7 +143,7 @@ def within(
     queries.write(answer, output)
 
 
-@click.command()
+@guidance.command("towns.h5 --low lat=48,lon=2 --high lat=49,lon=3", note=guidance.SEARCHED)
 @arguments.index
 @click.option("--low", type=arguments.POINT, required=True, help="The low corner; -inf leaves a side open.")
 @click.option("--high", type=arguments.POINT, required=True, help="The high corner; inf leaves a side open.")
@@ -170,10 +174,10 @@ def _found(rows: int) -> kdstore.Progress:
     return kdstore.Progress("searching", rows, None)
 
 
-@click.command()
+@guidance.command("towns.h5 --radius 2km --columns name", note=guidance.SEARCHED)
 @arguments.index
 @click.argument("other_path", metavar="[OTHER]", required=False, type=click.Path(readable=False))
-@arguments.radius
+@arguments.radius("The farthest apart that a pair may be")
 @click.option("--sort", is_flag=True, help="Order by left, then right, which holds the pairs in memory.")
 @arguments.norm
 @arguments.where
@@ -191,7 +195,7 @@ def pairs(
     output: str | None,
     **options: Any,
 ) -> None:
-    """Find the pairs within a radius, in one index or between two."""
+    """Find close pairs, in one index or between two."""
     arguments.only_with("OTHER", other_path, {"--other-where": options["other_where"]})
     refuse_overwriting(output, path, other_path)
     index, other = searched(path), None if other_path is None else searched(other_path)
