@@ -6,19 +6,29 @@ A page's blocks run in order, in one empty folder and one process, whose Python 
   `...` stands for anything. A command goes on after a final backslash.
 - `python`: a doctest if it has `>>>`, and otherwise just run.
 - Other blocks, such as `sh` and `text`, are not run.
+
+The commands on the README's first screen, and the examples in `--help`, run on the guides' sample files.
 """
 
+import contextlib
 import doctest
+import glob
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import click
+import geopandas
+import laspy
 import pyarrow as pa
 import pytest
+from astropy.table import Table
+from click.testing import CliRunner
 
 import kdstore
 from kdstore.cli import main
@@ -82,6 +92,70 @@ def test_a_wrong_example_is_caught(block, tmp_path):
     page.write_text(f"```text\nnot run\n```\n\n```{block}\n```\n")
 
     assert "AssertionError" in run_in_a_process(page, tmp_path).stderr
+
+
+def blocks_of(name, kind):
+    return [
+        found["text"] for found in BLOCK.finditer((ROOT / name).read_text(encoding="utf-8")) if found["kind"] == kind
+    ]
+
+
+def run_commands(text):
+    commands = re.findall(r"(?m)^ *kdstore (.*)", text)
+    assert commands
+    for command in commands:
+        words = [
+            name for word in shlex.split(command) for name in (sorted(glob.glob(word)) if "*." in word else [word])
+        ]
+        result = CliRunner().invoke(main, words, catch_exceptions=False)
+        assert result.exit_code == 0, f"{command}\n{result.stderr}"
+
+
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("samples")
+    with contextlib.chdir(folder):
+        for guide in ("lidar", "places", "crossmatch"):
+            exec(blocks_of(f"docs/guide-{guide}.md", "python")[0], {})
+    (folder / "airports.csv").write_text("code,lat,lon\nKEF,63.985,-22.606\nWDH,-22.480,17.471\n")
+    return folder
+
+
+@pytest.fixture
+def among_samples(samples, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(samples, tmp_path / "samples"))
+
+
+def test_the_readme_starts_with_commands_whose_output_other_tools_open(among_samples):
+    run_commands(blocks_of("README.md", "sh")[0])
+
+    cloud = laspy.read("normals.laz")
+    assert (len(cloud), cloud.header.parse_crs().to_epsg()) == (60_000, 2154) and cloud.normal_z.max() == 1
+    assert geopandas.read_file("nearest.gpkg")["name"].tolist() == ["Reykjavík", "Windhoek"]
+    assert Table.read("matches.fits")["id"].tolist() == [*range(900), *[None] * 100]
+
+
+@pytest.mark.parametrize("name", [name for name in main.commands if name != "compile"])  # which takes a minute
+def test_the_examples_in_a_commands_help_run(among_samples, name):
+    kdstore.build("towns.h5", "towns.csv").close()
+    if name != "build":
+        kdstore.build("site.h5", "tile1.laz", source_column="source").close()
+
+    run_commands(CliRunner().invoke(main, [name, "--help"]).stdout.split("For example:")[1].split("Options:")[0])
+
+
+def test_the_extras_are_those_of_the_project():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
+    cells = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs" / "install.md").read_text(encoding="utf-8"))
+
+    assert set(re.findall(r"\w+", " ".join(cells))) == set(extras)
+
+
+def test_the_changelog_has_this_version_and_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+
+    assert f"\n## {kdstore.__version__}\n" in (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
 def test_the_command_reference_has_every_command_and_option_and_no_others():

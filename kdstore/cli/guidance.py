@@ -31,7 +31,7 @@ class _Command(click.Command):
         """List the options for text files apart, since few runs need them."""
         sections: dict[bool, list[tuple[str, str]]] = {False: [], True: []}
         for option in self.get_params(ctx):
-            if row := option.get_help_record(ctx):
+            if isinstance(option, click.Option) and (row := option.get_help_record(ctx)):
                 sections[option.name in TextOptions._fields].append(row)
         for is_for_text, rows in sections.items():
             if rows:
