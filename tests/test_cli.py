@@ -299,6 +299,7 @@ def test_no_rows_still_have_a_header(points, command, header):
         ("build new.h5 asked.csv --dtype float32", 1, "--dtype float64"),
         ("build new.h5 asked.csv --memory 1", 1, "--memory"),
         ("nearest cloud.h5 --point 1,2 --columns nope", 1, "no column 'nope'"),
+        ("nearest cloud.h5 --point 1,2 --where x==FR", 1, "put quotes around it"),
         ("nearest cloud.h5 --point 1,2 --where 'x >'", 1, "where"),
         ("nearest cloud.h5 --point 1,2 -o out.xlsx", 1, "which format"),
         ("nearest cloud.h5 --point 1,2 -o nowhere/out.csv", 1, str(Path("nowhere/out.csv"))),

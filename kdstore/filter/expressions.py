@@ -91,7 +91,7 @@ class Expression:
         elif self._own is not None:
             column = self._own[name.name]
         else:
-            raise self._error(f"@{name.name} means a column of the queries, but this call has no queries")
+            raise self._error(f"@{name.name} means a column of the queries, which this call can't use")
         self.names.add(column.name)
         return column
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from kdstore.common.labels import aligned
 from kdstore.common.messages import show
-from kdstore.errors import InputError
+from kdstore.errors import InputError, UnknownKeyError
 from kdstore.filter.projection import flattened, ignored_axes, narrowed, without_ignored
 from kdstore.kernels.arguments import Metric, Wanted
 from kdstore.store.groups import Group
@@ -254,7 +254,10 @@ def lookup_in(view: View) -> Callable[[str], "Column"]:
             )
         if name in ("id", "index_id") and name not in names:
             return Column(ID, pa.int64())
-        found = view.resolve(name)
+        try:
+            found = view.resolve(name)
+        except UnknownKeyError as error:
+            raise UnknownKeyError(f"{error}. If it is text, put quotes around it") from None
         return Column(found, view.type_of(found))
 
     return lookup

@@ -7,7 +7,6 @@ import numpy as np
 from astropy.table import MaskedColumn, Table
 
 import kdstore
-from benchmarks.harness import HeapWatch
 
 READERS = {  # astropy's name for each format, and the rows of its large case
     "fits": ("fits", 1_000_000),
@@ -38,13 +37,6 @@ def _same(ours, _, theirs):
     assert ours == theirs
 
 
-def _heap(bench, name, job):
-    before = HeapWatch.now()
-    with HeapWatch() as heap:
-        job()
-    bench.figure(f"peak heap, {name}", max(heap.peak - before, 0), "MB")
-
-
 def reading(bench):
     for extension, (kind, large) in READERS.items():
         for count in (1000, bench.size(large)):
@@ -54,7 +46,7 @@ def reading(bench):
                 ours, peer = functools.partial(_built, bench, path), functools.partial(_by_astropy, bench, path, kind)
                 bench.race("reading formats", case, 1, ours, {"astropy": peer}, _same)
                 if count > 1000 and kind != "votable":
-                    _heap(bench, f"building from {case}", ours)
+                    bench.heap_of_conversion(case, path, bench.folder / "astro.h5")
 
 
 def packed_hdf5(bench):
@@ -91,7 +83,7 @@ def writing(bench):
                 export, peer = functools.partial(index.export, ours), functools.partial(by_astropy, index)
                 bench.race("writing formats", case, 1, export, {"astropy": peer}, check)
                 if count > 1000:
-                    _heap(bench, f"exporting {case}", export)
+                    bench.heap_of_conversion(case, index.path, ours)
 
 
 SUITES = {"formats": [reading, packed_hdf5, writing]}

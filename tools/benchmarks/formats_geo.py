@@ -11,7 +11,6 @@ import pyogrio
 import shapely
 
 import kdstore
-from benchmarks.harness import HeapWatch
 
 CRS = "EPSG:32610"
 SIZES = {"fast": (2_000, 500_000), "slow": (2_000, 30_000)}  # GDAL takes some microseconds for a row
@@ -119,14 +118,10 @@ def heap(bench):
     for kind in ("geoparquet", "gpkg"):
         if not bench.wants(f"heap, {kind}"):
             continue
-        path = bench.folder / f"heap.{kind}"
-        with bench.stored(_frame(count)) as index:
-            build = functools.partial(kdstore.build, bench.folder / "heap.h5", path, memory="64MB", overwrite=True)
-            for doing, job in {"writing": functools.partial(index.export, path), "building from": build}.items():
-                before = HeapWatch.now()
-                with HeapWatch() as watch:
-                    job()
-                bench.figure(f"heap added by {doing} {kind}, {count:,} rows", max(watch.peak - before, 0), "MB")
+        path, what = bench.folder / f"heap.{kind}", f"{kind}, {count:,} rows"
+        bench.stored(_frame(count)).close()
+        bench.heap_of_conversion(what, bench.folder / "index.h5", path)
+        bench.heap_of_conversion(what, path, bench.folder / "heap.h5")
 
 
 SUITES = {"formats": [reading, writing, heap]}

@@ -6,20 +6,8 @@ import laspy
 import numpy as np
 
 import kdstore
-from benchmarks.harness import run_script
 
 FLAGS = ("synthetic", "key_point", "withheld", "overlap")
-HEAP = """
-import sys, kdstore, laspy
-from benchmarks.harness import HeapWatch
-source, target = sys.argv[1:]
-with HeapWatch() as heap:
-    if source.endswith(".laz"):
-        kdstore.build(target, source, memory="128MB", overwrite=True).close()
-    else:
-        kdstore.open(source, memory="128MB").export(target)
-print(heap.peak)
-"""
 
 
 def _scan(count):
@@ -74,9 +62,8 @@ def las_heap(bench):
     if bench.wants("LAZ heap"):
         count, (scan, path, out) = bench.size(4_000_000), (bench.folder / name for name in ("a.laz", "a.h5", "b.laz"))
         _scan(count).write(scan)
-        for doing, files in {"building from": (scan, path), "exporting": (path, out)}.items():
-            peak = run_script(HEAP, *files)
-            bench.figure(f"heap {doing} a LAZ of {count:,} points, memory=128MB", float(peak), "MB")
+        for files in [(scan, path), (path, out)]:
+            bench.heap_of_conversion(f"LAZ, {count:,} points", *files)
 
 
 SUITES = {"formats": [las, las_heap]}

@@ -55,6 +55,19 @@ class HeapWatch:
         self._thread.join()
 
 
+_CONVERSION = """
+import sys, kdstore
+from benchmarks.harness import HeapWatch
+source, target, memory = sys.argv[1:]
+with HeapWatch() as heap:
+    if target.endswith(".h5"):
+        kdstore.build(target, source, memory=memory, overwrite=True).close()
+    else:
+        kdstore.open(source, memory=memory).export(target)
+print(heap.peak)
+"""
+
+
 @dataclass
 class Bench:
     folder: Path  # scratch space, on a real disk
@@ -117,6 +130,14 @@ class Bench:
         name += self.suffix
         self.results.append({"figure": name, "value": value, "unit": unit})
         print(f"{value:8.4g}  {unit}: {name}", flush=True)
+
+    def heap_of_conversion(self, what, source, target, memory="128MB"):
+        """Build or export in a new process, since this one would reuse memory that it has freed."""
+        run_script(_CONVERSION, source, target, memory)  # this may compile
+        doing = "building from" if target.suffix == ".h5" else "exporting"
+        self.figure(
+            f"heap {doing} {what}, memory={memory}", float(run_script(_CONVERSION, source, target, memory)), "MB"
+        )
 
     def save(self, path):
         path.write_text("".join(json.dumps(result) + "\n" for result in self.results))

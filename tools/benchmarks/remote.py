@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import threading
+import time
 
 import numpy as np
 
@@ -84,10 +85,12 @@ def from_a_url(bench):
 
 
 def measure(bench, case, ask, url, local):
+    expected = ask(local)  # which also loads the kernels
     with Traffic() as cold:
-        remote = kdstore.open(url)
-        answer = ask(remote)
-    np.testing.assert_equal(answer, ask(local))
+        start, remote = time.perf_counter(), kdstore.open(url)
+        answer, seconds = ask(remote), time.perf_counter() - start
+    np.testing.assert_equal(answer, expected)
+    bench.figure(f"{case}: from cold", seconds, "s")
     bench.figure(f"{case}: rounds", cold.rounds, "rounds")
     bench.figure(f"{case}: requests", cold.requests, "requests")
     bench.figure(f"{case}: fetched", cold.bytes / 1e6, "MB")

@@ -10,7 +10,7 @@ import pyarrow.parquet
 
 import kdstore
 from benchmarks import inputs
-from benchmarks.harness import KDSTORE, HeapWatch, run_process, timed
+from benchmarks.harness import KDSTORE, run_process, run_script, timed
 
 
 def few_rows(bench):
@@ -45,6 +45,18 @@ def few_rows(bench):
     bench.figure("drop a column of 10M", timed(lambda: index.drop_columns("kind"))[0] * 1e3, "ms")
 
 
+NEW_COLUMN = """
+import sys, numpy as np, kdstore
+from benchmarks.harness import HeapWatch, timed
+path, source, name, memory = sys.argv[1:]
+kdstore.build(None, np.eye(3)).update({name: np.zeros(3)})  # loads the kernels and libraries
+index, heights, before = kdstore.open(path, "r+", memory=memory), np.load(source, mmap_mode="r"), HeapWatch.now()
+with HeapWatch() as heap:
+    seconds = timed(lambda: index.update({name: heights}))[0]
+print(seconds, max(heap.peak - before, 0))
+"""
+
+
 def _whole_column(bench, count, name):
     chunks = (inputs.uniform(min(1 << 20, count - start), 3, seed=start) for start in range(0, count, 1 << 20))
     path, source = bench.stored(chunks).path, bench.folder / "heights.npy"
@@ -52,12 +64,9 @@ def _whole_column(bench, count, name):
     heights, ids = np.load(source, mmap_mode="r"), np.arange(0, count, count // 1000)
     seconds = {}
     for number, memory in enumerate(["1GB", "256MB"]):
-        index = kdstore.open(path, "r+", memory=memory)
-        with HeapWatch() as heap:
-            before = HeapWatch.now()
-            seconds[memory] = timed(functools.partial(index.update, {f"height_{number}": heights}))[0]
-        np.testing.assert_array_equal(index.get(ids)[f"height_{number}"], heights[ids])
-        bench.figure(f"heap added by a new column of {name}, memory={memory}", max(heap.peak - before, 1), "MB")
+        seconds[memory], heap = map(float, run_script(NEW_COLUMN, path, source, f"height_{number}", memory).split())
+        np.testing.assert_array_equal(kdstore.open(path).get(ids)[f"height_{number}"], heights[ids])
+        bench.figure(f"heap added by a new column of {name}, memory={memory}", heap, "MB")
     index = kdstore.open(path, "r+")
     index.drop_columns("height_1")
     bench.figure(f"add a column to {name}", seconds["1GB"] / timed(index.rebalance)[0], "x a rebalance's time")
