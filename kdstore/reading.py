@@ -10,11 +10,11 @@ from kdstore import io
 from kdstore.common import options
 from kdstore.common.labels import labels_of
 from kdstore.common.memo import remember
+from kdstore.common.urls import is_url, without_secrets
 from kdstore.errors import InputError
 from kdstore.io import plain
 from kdstore.io.inputs import is_path
 from kdstore.io.model import FROM_ZERO, RawChunk, ReadRequest, TablePart
-from kdstore.remote.address import is_url, without_secrets
 from kdstore.space.meaning import marks_in
 from kdstore.space.screening import screened
 from kdstore.store.stores import FileStore

@@ -20,8 +20,8 @@ from sklearn.utils import estimator_html_repr
 
 import kdstore
 from kdstore import plot
+from kdstore.common.urls import without_secrets
 from kdstore.remote import transport
-from kdstore.remote.address import without_secrets
 from kdstore.remote.cache import FILE_NAME
 from kdstore.scipy import KDTree
 from kdstore.sklearn import NearestNeighbors

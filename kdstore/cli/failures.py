@@ -11,8 +11,8 @@ from typing import NoReturn
 import click
 
 from kdstore.cli.console import warn
+from kdstore.common.urls import without_secrets
 from kdstore.errors import ArgumentError, KDStoreError, ResultTooLargeError
-from kdstore.remote.address import without_secrets
 from kdstore.system import host, signals
 
 _SHORT_OPTIONS = {"p": "--norm", "k": "-k"}

@@ -12,8 +12,8 @@ from kdstore.cli.opening import opened
 from kdstore.cli.output import fills_terminal
 from kdstore.cli.queries import typed_points
 from kdstore.common.messages import counted
+from kdstore.common.urls import is_url
 from kdstore.io.inputs import refuse_overwriting
-from kdstore.remote.address import is_url
 
 
 @click.command()

@@ -9,8 +9,9 @@ import click
 import kdstore
 from kdstore.cli.arguments import take_text_options
 from kdstore.cli.console import progress_bars
+from kdstore.common.urls import is_url
 from kdstore.io import TextOptions
-from kdstore.remote.address import CACHE_SIZE, is_url
+from kdstore.remote.address import CACHE_SIZE
 
 _ABOUT_FILE = {"coords": None, "crs": None, "skip_invalid": False, "types": None} | dict.fromkeys(TextOptions._fields)
 

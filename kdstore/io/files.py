@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
+from kdstore.common.urls import without_secrets
 from kdstore.errors import InputError, KDStoreError, from_os_error
 from kdstore.io.formats import compressed
 from kdstore.io.model import LineError, OpenFile, Part, ReadRequest, RowError
@@ -51,6 +52,8 @@ _SIGNATURE_BYTES = 8
 _TEXT_EXTENSIONS = (".csv", ".tsv", ".txt", ".xyz", ".pts")
 # Other binary files are known by their zero bytes. These are named, since some are text or zip files inside.
 _UNSUPPORTED = re.compile(r"\.((nd)?json|jsonl|npz|km[lz]|gpx|pkl|e57|pcd|nc)")
+_SCHEME = re.compile(r"\w\w://")  # one letter would be a drive
+_CUT_SCHEME = re.compile(r"((?:^|::)\w\w+):/(?!/)")  # what a Path makes of one
 _TABLE_IN_FILE = re.compile(r"(.+\.(?:fits?|fts|vot|votable|xml)(?:\.\w+)?)(?:\[(.+)\]|:(.+))", re.IGNORECASE)
 
 
@@ -89,9 +92,22 @@ def _extension(path: str) -> str:
     return os.path.splitext(stem)[1] if extension in compressed.SUFFIXES else extension
 
 
+def local_path(item: str | os.PathLike[str]) -> str:
+    """Return the path of an input, or refuse a URL. Any other error would repeat it, with its login or signature."""
+    path = os.fspath(item)
+    url = path if isinstance(item, str) else _CUT_SCHEME.sub(r"\1://", path.replace(os.sep, "/"))
+    # It may come after something else, as in GDAL's /vsicurl/https://...
+    if _SCHEME.search(url) and not os.path.exists(split_dataset(path)[0]):
+        raise InputError(
+            f"can't read points from the URL {without_secrets(url)}; download the file, "
+            "since only indexes are read from URLs"
+        )
+    return path
+
+
 def check_exist(paths: Iterable[str | os.PathLike[str]]) -> None:
     """Fail now for a file that is missing, not after reading those before it."""
-    for path in [os.fspath(path) for path in paths]:
+    for path in map(local_path, paths):
         try:
             if path != "-":
                 os.stat(split_dataset(path)[0])

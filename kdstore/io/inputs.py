@@ -107,9 +107,9 @@ def _is_h5py(item: object) -> bool:
 
 def open_part(item: Any, request: ReadRequest, is_chunk: bool) -> AbstractContextManager[Part]:
     if is_path(item):
-        from kdstore.io.files import open_file
+        from kdstore.io.files import local_path, open_file
 
-        return open_file(os.fspath(item), request)
+        return open_file(local_path(item), request)
     if adapter := _adapter_for(item):
         return nullcontext(adapter(item, request))
     if is_table(item) and is_arrow(item):

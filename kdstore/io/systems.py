@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kdstore.common.messages import show
 from kdstore.common.units import size_of
+from kdstore.common.urls import is_url, without_secrets
 from kdstore.errors import InputError
 
 if TYPE_CHECKING:
@@ -36,8 +37,9 @@ def _parsed(text: str) -> "pyproj.CRS":
     try:
         return pyproj.CRS.from_user_input(text)
     except pyproj.exceptions.CRSError:
+        shown = show(without_secrets(text) if is_url(text) else text)
         raise InputError(
-            f'{show(text)} is no known reference system; name the right one, as in crs="EPSG:32610" (--crs)'
+            f'{shown} is no known reference system; name the right one, as in crs="EPSG:32610" (--crs)'
         ) from None
 
 

@@ -10,8 +10,9 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
+from kdstore.common.urls import chain_of
 from kdstore.errors import InputError, MissingExtraError, import_extra
-from kdstore.remote.address import Address, chain_of
+from kdstore.remote.address import Address
 
 CONNECTIONS = 64  # requests under way at a time
 NOT_SATISFIABLE = 416

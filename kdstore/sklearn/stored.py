@@ -11,9 +11,10 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 import kdstore
+from kdstore.common.urls import is_url, without_secrets
 from kdstore.errors import IndexExistsError, KDStoreError, MissingFileError, StaleIndexError
 from kdstore.index import Index, Path
-from kdstore.remote.address import is_url, refuse_url, without_secrets
+from kdstore.remote.address import refuse_url
 from kdstore.sklearn import metrics
 from kdstore.sklearn.metrics import Columns
 

@@ -191,6 +191,13 @@ def test_a_votables_links_are_never_followed(tmp_path, kind):
         built("a.vot")
 
 
+def test_a_votables_link_is_shown_without_its_secrets(tmp_path):
+    (tmp_path / "a.vot").write_text(VOTABLE.format("", '<BINARY><STREAM href="store://a/b?sig=SECRET"/></BINARY>'))
+
+    with pytest.raises(InputError, match="at 'store://a/b';"):
+        built("a.vot")
+
+
 def test_ecsv_is_known_by_its_header_and_runs_no_code(tmp_path):
     header = "# %ECSV 1.0\n# ---\n# datatype:\n# - {name: ra, unit: rad, datatype: float64}\n"
     header += "# - {name: dec, datatype: float64}\n# - {name: n, datatype: int64}\n# - {name: t, datatype: string}\n"

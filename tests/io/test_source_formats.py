@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import h5py
 import numpy as np
 import pyarrow as pa
@@ -106,3 +108,19 @@ def test_a_folder_s_rows_have_their_own_file_in_the_source_column(tmp_path, monk
     assert index.get([0, 1])["source"].tolist() == names
     with pytest.raises(InputError, match=r"points from 'year=7/a0\.parquet' already"):
         index.append(path)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [str, Path, lambda url: [np.ones((1, 2)), url], lambda url: iter([url]), lambda url: f"/vsicurl/{url}"],
+)
+def test_a_url_is_refused_without_its_secrets(given):
+    for reader in (load, lambda points: kdstore.build(None, points)):
+        with pytest.raises(InputError, match=r"URL \S*store://host/a.csv; download") as refusal:
+            reader(given("store://me:SECRET@host/a.csv?sig=SECRET"))
+        assert "SECRET" not in str(refusal.value)
+
+
+def test_an_unknown_system_at_a_url_is_shown_without_its_secrets():
+    with pytest.raises(InputError, match="'store://host/a.prj' is no known"):
+        read(POINTS, crs="store://host/a.prj?sig=SECRET")

@@ -5,6 +5,7 @@ from typing import IO, Any
 from xml.parsers import expat
 
 from kdstore.common.messages import show
+from kdstore.common.urls import without_secrets
 from kdstore.errors import InputError, import_extra
 from kdstore.io.formats import catalogue
 from kdstore.io.formats.frames import Frame, frame_of
@@ -30,7 +31,8 @@ def _refuse_links(file: IO[bytes]) -> None:
     def check(tag: str, attributes: dict[str, str]) -> None:
         if attributes and tag.endswith("STREAM"):
             for link in (value for name, value in attributes.items() if name.endswith("href")):
-                raise InputError(f"its rows are kept elsewhere, at {show(link)}; get that file, and pass it instead")
+                place = show(without_secrets(link))
+                raise InputError(f"its rows are kept elsewhere, at {place}; get that file, and pass it instead")
 
     parser = expat.ParserCreate()
     parser.StartElementHandler = check
