@@ -59,7 +59,9 @@ def _described(text: str) -> System:
         raise InputError(f"the reference system {show(crs.name)} has no horizontal axes")
     name = text if crs.name == "unknown" and text.startswith("+") else crs.name  # a PROJ string has no name
     height = _unit_of(axes[2], is_angle=False) if len(axes) > 2 else None
-    return System(crs.to_wkt(), name, crs.is_geographic, _unit_of(axes[0], crs.is_geographic), height)
+    # Angles from a body's centre, as on maps of the planets, aren't "geographic" to PROJ.
+    in_angles = crs.is_geographic or getattr(crs.coordinate_system, "name", "") == "spherical"
+    return System(crs.to_wkt(), name, in_angles, _unit_of(axes[0], in_angles), height)
 
 
 def _unit_of(axis: Any, is_angle: bool) -> str:
@@ -110,8 +112,17 @@ def _parts(crs: "pyproj.CRS") -> list["pyproj.CRS"]:
 
 
 def _are_equal(first: "pyproj.CRS", second: "pyproj.CRS") -> bool:
-    if first.equals(second, ignore_axis_order=True):
+    if _east_first(first).equals(_east_first(second), ignore_axis_order=True):
         return True
     # Older and vendors' dialects of WKT lose details, but PROJ can still tell which code they stand for.
     code = first.to_authority()
     return code is not None and code == second.to_authority()
+
+
+def _east_first(crs: "pyproj.CRS") -> "pyproj.CRS":
+    """Return a projected system with its axes as files have them. PROJ ignores the order of angles alone."""
+    if not crs.is_projected or [axis.direction for axis in crs.axis_info] != ["north", "east"]:
+        return crs
+    definition = crs.to_json_dict()
+    definition["coordinate_system"]["axis"].reverse()
+    return _parsed(json.dumps(definition))

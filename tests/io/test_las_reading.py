@@ -1,3 +1,4 @@
+import io
 import logging
 
 import laspy
@@ -225,3 +226,36 @@ def test_damaged_files_are_refused_by_name(tmp_path, name):
     for damaged in b"", b"not what it seems", whole[:20], whole[: len(whole) // 2], whole[:-30]:
         with pytest.raises(InputError, match=name):
             load(saved(tmp_path, damaged, name))
+
+
+@pytest.mark.parametrize("version", ["WKT1_GDAL", "WKT1_ESRI"])
+@pytest.mark.parametrize("code", [2193, 3006, 3035, 6677])
+def test_a_system_that_lists_northing_first_matches_its_wkt_without_axes(tmp_path, code, version):
+    index = kdstore.build(None, tile(tmp_path / "a.las", keys={1024: 1, 3072: code}))
+    assert index.nearest(tile(tmp_path / "b.las", wkt=pyproj.CRS(code).to_wkt(version))).ids.tolist() == [[0], [1], [2]]
+    with pytest.raises(InputError, match="differs"):
+        index.nearest(tile(tmp_path / "c.las", crs=6678))
+
+
+def test_extra_bytes_may_be_called_gps_time(tmp_path):
+    path = tile(tmp_path / "a.las", point_format=0, extra=[ExtraBytesParams("gps_time", "f8")], gps_time=[1.5, 2, 3])
+    kdstore.build(None, path).export(tmp_path / "b.las")
+    assert load(tmp_path / "b.las").columns["gps_time"] == [1.5, 2, 3]
+
+
+@pytest.mark.parametrize("name", ["a.las", "a.laz"])
+def test_a_reader_that_has_not_seen_its_last_records_loses_no_system(tmp_path, name):
+    class Stream(io.BytesIO):
+        def seekable(self):
+            return False
+
+    data, wkt = cloud(), laspy.vlrs.known.WktCoordinateSystemVlr(pyproj.CRS(2263).to_wkt())
+    data.evlrs = laspy.vlrs.vlrlist.VLRList([wkt])
+    data.write(path := tmp_path / name)
+
+    with laspy.open(path, read_evlrs=False) as reader:
+        index = kdstore.build(None, reader)
+    assert index.crs == "EPSG:2263" and index.get([0, 1, 2]).points.tolist() == FAR.tolist()
+    with pytest.raises(InputError, match=r"system after its points; pass its .read\(\)"):
+        load(laspy.open(Stream(path.read_bytes())))
+    assert load(laspy.open(Stream(path.read_bytes())), crs=2263).points == FAR.tolist()

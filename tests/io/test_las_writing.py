@@ -221,3 +221,13 @@ def test_withheld_points_stay_marked_whichever_columns_are_chosen(out):
     kdstore.build(None, [[0, 0, 0], [1, 1, 1]], values={"withheld": [False, True], "a": 1}).export(out, columns=["a"])
 
     assert list(laspy.read(out).withheld) == [0, 1]
+
+
+@pytest.mark.parametrize("crs", ["EPSG:2193", "EPSG:2193+7839", "EPSG:5513", "EPSG:31467"])
+def test_a_system_with_unusual_axes_is_written_whole(out, crs):
+    index = kdstore.build(None, FAR, crs=crs)
+    index.export(out)
+
+    directions = [axis.direction for axis in laspy.read(out).header.parse_crs().axis_info]
+    assert directions == [axis.direction for axis in index.crs.axis_info]
+    assert index.nearest(out).ids.tolist() == [[0], [1], [2]]

@@ -54,6 +54,7 @@ def part_of(item: Any, request: ReadRequest) -> TablePart:
     """Return what `laspy.read` or `laspy.open` gave, or some point records, as a part."""
     laspy, _ = load_laspy()
     if isinstance(item, laspy.LasReader):
+        _read_extended_records(item, request)
         header, rows = item.header, max(item.header.point_count - item.points_read, 0)
         extents = list(zip(header.mins, header.maxs, strict=True))
         return _part(header, rows, extents, lambda start, stop, _: _next_records(item, stop - start), request)
@@ -68,6 +69,18 @@ def part_of(item: Any, request: ReadRequest) -> TablePart:
     if given is item:  # bare records don't say which clock they follow
         part.header["las"]["by_column"].pop("gps_time", None)
     return part
+
+
+def _read_extended_records(reader: Any, request: ReadRequest) -> None:
+    """The reference system may follow the points, where laspy was told not to look, or in a stream can't."""
+    header = reader.header
+    if header.number_of_evlrs and header.evlrs is None:
+        with damage_reported("LAS or LAZ"):
+            reader.read_evlrs()
+        if header.evlrs is None and not (request.crs or las_systems.records_of(header)):
+            raise InputError(
+                "this stream may have its reference system after its points; pass its .read(), or declare one with crs"
+            )
 
 
 def _part(
@@ -175,7 +188,8 @@ def _facts(header: Any, extents: Sequence[Sequence[float]], request: ReadRequest
         "extents": [sorted(map(float, extent)) if math.isfinite(sum(extent)) else None for extent in extents],
         "records": [] if request.crs else [list(record) for record in las_systems.records_of(header)],
         "identity": identity,
-        "by_column": {**_definitions(header), "gps_time": {"clock": _clock(header)}},
+        # In a point format that has no time, extra bytes may be called gps_time.
+        "by_column": {"gps_time": {"clock": _clock(header)}, **_definitions(header)},
     }
 
 

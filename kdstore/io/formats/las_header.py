@@ -90,6 +90,7 @@ def _wkt(system: System) -> str:
     import pyproj
 
     try:
-        return system.to_pyproj().to_wkt("WKT1_GDAL")
+        # By default, axes are left out unless they point east and north, which readers then take them to do.
+        return system.to_pyproj().to_wkt("WKT1_GDAL", output_axis_rule=True)
     except pyproj.exceptions.CRSError:
         return system.wkt
