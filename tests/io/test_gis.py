@@ -193,3 +193,42 @@ def test_no_geojson_feature_is_passed_over(tmp_path, monkeypatch, odd, block_byt
     write(good, odd | body, good)
     with pytest.raises(InputError, match="a.geojson.*only 2 of its 3 features"):
         built(path)
+
+
+def test_long_integers_in_a_shapefile_are_exact(tmp_path):
+    columns = {"cell": [2**62 + 1, 5, -(2**62) - 1], "small": [1, 2, 3], "part": [0.5, 1, 2]}
+    index = built(saved(places().assign(**columns), tmp_path, "shp"))
+    assert contents(index) == {"lat": LATS, "lon": LONS, "name": NAMES, **columns}
+    assert index.get([0])["small"].dtype == np.int64
+
+
+@pytest.mark.parametrize("is_zipped", [False, True])
+def test_a_prj_that_gdal_passes_over_is_honoured_or_refused(tmp_path, is_zipped):
+    shapes = saved(places(), tmp_path, "shp")
+
+    def with_prj(text):
+        shapes.with_suffix(".prj").write_text(text)
+        with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+            for part in tmp_path.glob("places.*"):
+                archive.write(part, f"inner/{part.name}")
+        return tmp_path / "all.zip" if is_zipped else shapes
+
+    for text in (places().crs.to_wkt(), "EPSG:4326\n"):
+        assert built(with_prj(text)).crs == "EPSG:4326"
+    for text in ("\n", "{B286C06B-0879-11D2-AACA-00C04FA33C20}"):
+        assert built(with_prj(text)).crs is None
+    with pytest.raises(InputError, match="'our site grid' is no known.*--crs"):
+        built(with_prj("our site grid"))
+    assert built(with_prj("our site grid"), crs=32610).crs == "EPSG:32610"
+
+
+@pytest.mark.parametrize("kind", ["frame", "gpkg"])
+def test_heights_on_earth_have_the_unit_of_their_system(tmp_path, kind):
+    index = built(saved(places("EPSG:4326+6360", shapely.points(LONS, LATS, 100)), tmp_path, kind))
+    assert index.info()["column_units"] == {"z": "US survey foot"}
+
+
+@pytest.mark.parametrize("crs", ["IAU_2015:49901", "IAU_2015:49902"])
+def test_angles_on_mars_are_no_lengths(crs):
+    with pytest.raises(InputError, match="isn't in degrees on the earth"):
+        built(places(crs))

@@ -120,6 +120,8 @@ def arrow_part(columns: Columns, request: ReadRequest) -> TablePart:
         geometry=column,
         crs=system,
     )
+    if system and system.height_unit and in_degrees and form.dim == 3:  # so z is a column, which has its own unit
+        part = part._replace(units={**part.units, axes[2]: system.height_unit})
     return _as_exported(part, own) if own and exported else part
 
 

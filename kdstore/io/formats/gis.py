@@ -41,13 +41,14 @@ _CRS_MEMBER = re.compile(  # in any of the spellings that GDAL's parser takes
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:|$)")
 _CRS_BYTES = 1 << 14
 _UNDEFINED = re.compile(r'\w+\["Undefined (geographic |Cartesian )?SRS"', re.IGNORECASE)  # GeoPackage's "none"
+_NO_SYSTEM = re.compile(r"(\{[-0-9A-F]{36}\})?", re.IGNORECASE)  # in a .prj: nothing, or ArcGIS's code for "unknown"
 
 
 def read(opened: OpenFile) -> TablePart:
     pyogrio, request = import_extra("pyogrio", "geo"), opened.request
     kind, source = _source(opened, pyogrio)
     options: dict[str, Any] = {"batch_size": rows_per_chunk(_ROW_BYTES, request.chunk_bytes), "use_pyarrow": True}
-    metadata = {}
+    metadata, widened = {}, set[str]()
     with damage_reported(kind), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Measured")  # of the layer's type: the stream keeps M
         if kind == "GeoPackage":
@@ -59,21 +60,26 @@ def read(opened: OpenFile) -> TablePart:
             options |= {"layer": layer, "return_fids": not re.fullmatch(r"(?i)(\w+_)?fid|", info["fid_column"])}
         elif kind == "shapefile":
             _check_whole(Path(source))
-            options["encoding"] = request.text.encoding
+            widened = _retyped_for_long_integers(pyogrio, source, request.text.encoding)
+            options |= {"encoding": request.text.encoding, "ADJUST_TYPE": bool(widened)}
         elif kind == "GeoJSON":
             options["DATE_AS_STRING"] = True
         # GDAL's own times may gain a zone, lose one, or lose digits. Ours come back whole, by their metadata.
         options["datetime_as_string"] = not metadata
         facts, reader = opened.stack.enter_context(pyogrio.open_arrow(source, **options))
-        fields = list(reader.schema)
+        fields = [field.with_type(pa.int64()) if field.name in widened else field for field in reader.schema]
     if facts["geometry_type"]:
         crs = None if _UNDEFINED.match(facts["crs"] or "") else facts["crs"]
+        if kind == "shapefile" and not facts["crs"]:
+            crs = _unread_system(opened, source)
         column = fields.pop()
         fields.append(
             geometry_field(_geometry_name(column, fields), column.type, "wkb", crs, " Z" in facts["geometry_type"])
         )
     schema = pa.schema(fields, metadata)
     batches = _checked(reader, schema.names, kind)
+    if widened:
+        batches = (batch.cast(schema) for batch in batches)
     if kind == "GeoJSON":
         batches = _all_features(batches, count_features(opened.file))
     columns = streamed(schema, batches, kind)
@@ -85,6 +91,30 @@ def read(opened: OpenFile) -> TablePart:
             name for name, type_ in zip(facts["fields"], facts["ogr_types"], strict=True) if type_ == "OFTDateTime"
         ]
     return arrow_part(_with_cells(columns, set(times) & set(texts)), request)
+
+
+def _retyped_for_long_integers(pyogrio: ModuleType, source: str, encoding: str | None) -> set[str]:
+    """Return the columns of a shapefile that ADJUST_TYPE changes, or none if it isn't needed.
+
+    GDAL rounds integers of 19 digits to floats, unless it is told to choose each type by the values.
+    """
+    usual = pyogrio.read_info(source, encoding=encoding)
+    if "float64" not in usual["dtypes"]:
+        return set()
+    adjusted = pyogrio.read_info(source, encoding=encoding, ADJUST_TYPE=True)
+    types = dict(zip(usual["fields"], zip(usual["dtypes"], adjusted["dtypes"], strict=True), strict=True))
+    is_needed = ("float64", "int64") in types.values()
+    return {name for name, (before, after) in types.items() if is_needed and before != after}
+
+
+def _unread_system(opened: OpenFile, source: str) -> str | None:
+    """Return the text of a shapefile's .prj. GDAL passes over one that isn't in the first version of WKT."""
+    with damage_reported("shapefile"):
+        is_zipped = source.startswith("/vsizip/")
+        shapes: Any = zipfile.Path(opened.file, source.rpartition("}/")[2]) if is_zipped else Path(source)
+        paths = (shapes.parent / (shapes.stem + extension) for extension in (".prj", ".PRJ"))
+        text = next((path.read_bytes() for path in paths if path.is_file()), b"")
+    return None if _NO_SYSTEM.fullmatch(system := text.decode("utf-8-sig", "replace").strip("\0 \r\n")) else system
 
 
 def _starting_with_dates(texts: Batch) -> list[str]:
