@@ -172,6 +172,38 @@ def test_the_frame_in_the_keywords_is_honoured(keywords, frame):
         assert index.nearest(SkyCoord(10, 20, unit="deg", **frame)).distances[0] < 1e-10
 
 
+@pytest.mark.parametrize("keywords", [{"EQUINOX": 1950.0}, {"RADESYS": "FK4"}, {"RADESYS": "FK5", "EQUINOX": 1975.0}])
+def test_columns_named_j2000_are_not_precessed_from_the_tables_older_equinox(keywords):
+    Table({"RA1950": [9.0], "DE1950": [19.0], "RAJ2000": [10.0], "DEJ2000": [20.0]}, meta=keywords).write("a.fits")
+
+    assert built("a.fits").get([0]).points.tolist() == [(10, 20)]
+    assert built("a.fits", coords={"ra": "RA1950", "dec": "DE1950"}).get([0])["RA1950"] > 9.3
+
+
+def test_a_fits_column_may_have_a_frame_of_its_own():
+    keywords = {"RADESYS": "ICRS", "RADE2": "FK4", "EQUI2": 1900.0}
+    Table({"mag": [1], "ra": [10.0], "dec": [20.0]}, meta=keywords).write("a.fits")
+
+    assert built("a.fits").nearest(SkyCoord(10, 20, unit="deg", frame="fk4", equinox="B1900")).distances[0] < 1e-10
+
+
+def test_one_of_a_votables_several_frames_is_found_or_refused(tmp_path):
+    old, new = '<COOSYS ID="old" system="eq_FK4"/>', '<COOSYS ID="new" system="ICRS"/>'
+    plain = VOTABLE.replace(' ref="s"', "")
+    both = plain.format(old + new, ONE_ROW)
+    grouped = both.replace("<DATA>", '<GROUP ref="old"><FIELDref ref="alpha"/><FIELDref ref="delta"/></GROUP><DATA>')
+    nearer = plain.format(old, ONE_ROW).replace("<RESOURCE>", f"<RESOURCE>{new}</RESOURCE><RESOURCE>")
+
+    for text in grouped, nearer:
+        (tmp_path / "a.vot").write_text(text)
+        assert built("a.vot").nearest(SkyCoord(10, 20, unit="deg", frame="fk4")).distances[0] < 1e-10
+    (tmp_path / "a.vot").write_text(both)
+    with pytest.raises(InputError, match="EQ_FK4 or ICRS.*SkyCoord"):
+        built("a.vot")
+    (tmp_path / "a.vot").write_text(both.replace("alpha", "RA_ICRS").replace("delta", "DE_ICRS"))
+    assert built("a.vot").get([0]).points.tolist() == [(10, 20)]
+
+
 def test_a_votable_declares_its_coordinates_and_their_frame(tmp_path):
     (tmp_path / "a.vot").write_text(VOTABLE.format('<COOSYS ID="s" system="eq_FK4" equinox="B1900"/>', ONE_ROW))
     (tmp_path / "b.vot").write_text(VOTABLE.format('<COOSYS ID="s" system="ecl_FK5"/>', ONE_ROW))

@@ -14,6 +14,7 @@ from kdstore.errors import import_extra
 from kdstore.io.columns.types import unsupported
 from kdstore.io.formats import catalogue, fits_notes
 from kdstore.io.formats.fits_writer import write
+from kdstore.io.formats.frames import Frame, frame_in, frame_of
 from kdstore.io.mixins import elements
 from kdstore.io.model import OpenFile, Part, ReadRequest, TablePart, spans
 
@@ -39,6 +40,7 @@ def hdus_part(hdus: Any, choice: str | None, request: ReadRequest) -> TablePart:
         meta = {key: framed[key] for key in _FRAME_KEYWORDS if key in framed}
         meta |= {fits_notes.KEYWORD: header[fits_notes.KEYWORD]} if fits_notes.KEYWORD in header else {}
         head = table.columns(0, 0)
+        frames = _frames(hdus[number], head, frame_in(meta))
 
     def pieces(wanted: Collection[str]) -> Iterator[catalogue.Columns]:
         for start, stop in spans(table.rows, table.row_bytes + 8 * len(wanted), request.chunk_bytes):
@@ -47,7 +49,16 @@ def hdus_part(hdus: Any, choice: str | None, request: ReadRequest) -> TablePart:
             yield piece
 
     part = catalogue.streamed_part(head, pieces, f"FITS table in HDU {number}, {table.rows:,} rows")
-    return catalogue.described(part._replace(rows=table.rows, units={**table.units, **part.units}), head, meta)
+    return catalogue.described(part._replace(rows=table.rows, units={**table.units, **part.units}), head, meta, frames)
+
+
+def _frames(hdu: Any, columns: Collection[str], usual: Frame | None) -> dict[str, Frame]:
+    """Return the frame of each column that isn't in ICRS. A column's own keywords replace those of the table."""
+    frames: dict[str, Frame | None] = dict.fromkeys(columns, usual)
+    for number, name in enumerate(hdu.columns.names, 1):
+        if any(own := (hdu.header.get(f"RADE{number}"), hdu.header.get(f"EQUI{number}"))):
+            frames[name] = frame_of(*own)
+    return {name: frame for name, frame in frames.items() if frame}
 
 
 class _MappedTable:

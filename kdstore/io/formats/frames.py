@@ -1,7 +1,7 @@
 """The celestial frame that a table declares for its plain columns. The sky of an index is ICRS."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from kdstore.io.mixins import offline
 from kdstore.io.model import TablePart
 
 _ASTROPY_NAMES = {"FK5": "fk5", "EQ_FK5": "fk5", "FK4": "fk4", "EQ_FK4": "fk4", "FK4-NO-E": "fk4noeterms"}
+_OR = " or "  # between the frames that a column may be in, as one system
 _FIRST_FK5_YEAR = 1984  # the FITS standard takes an earlier equinox for FK4
 # Keywords speak of a whole table, but not of a column whose name says that it is ICRS, galactic or ecliptic.
 _OF_ANOTHER_FRAME = re.compile(r".*icrs.*|l|lii|_?[ge]_?lon|(gal|ecl)_?l(on)?", re.IGNORECASE)
@@ -45,18 +46,32 @@ def frame_in(meta: Mapping[str, Any]) -> Frame | None:
     return frame_of(cards.get("RADESYS") or cards.get("RADECSYS"), cards.get("EQUINOX"))
 
 
+def only_frame(frames: Collection[Frame | None]) -> Frame | None:
+    """Return the frame of columns that may be in any of these. If that leaves doubt, it is one that is refused."""
+    distinct = set(frames)
+    if len(distinct) == 1:
+        return distinct.pop()
+    if not any(frame and frame.system in _ASTROPY_NAMES for frame in distinct):
+        return None
+    return Frame(_OR.join(sorted(str(frame or "ICRS") for frame in distinct)), "")
+
+
 def _year(equinox: str) -> float | None:
     match = re.fullmatch(r"[BJ]?(\d{4}(\.\d*)?)", equinox)
     return float(match[1]) if match else None
 
 
+def _is_named_for_another(name: str, frame: Frame) -> bool:
+    """Tell whether a column's name rules out the frame. Old catalogues keep their equinox when they gain RAJ2000."""
+    if frame.system not in _ASTROPY_NAMES and _OR not in frame.system:
+        return False
+    is_j2000 = _ASTROPY_NAMES.get(frame.system) == "fk5" and _year(frame.equinox or "2000") == 2000
+    return bool(_OF_ANOTHER_FRAME.fullmatch(name)) or ("2000" in name and not is_j2000)
+
+
 def with_frames(part: TablePart, frames: Mapping[str, Frame]) -> TablePart:
     """Have a part's sky positions converted, given the frame of each column that isn't in ICRS."""
-    frames = {
-        name: frame
-        for name, frame in frames.items()
-        if not (frame.system in _ASTROPY_NAMES and _OF_ANOTHER_FRAME.fullmatch(name))
-    }
+    frames = {name: frame for name, frame in frames.items() if not _is_named_for_another(name, frame)}
     if not frames:
         return part
 

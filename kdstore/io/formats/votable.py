@@ -1,6 +1,6 @@
 """A table of a VOTable file, which astropy reads whole."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import IO, Any
 from xml.parsers import expat
 
@@ -8,7 +8,7 @@ from kdstore.common.messages import show
 from kdstore.common.urls import without_secrets
 from kdstore.errors import InputError, import_extra
 from kdstore.io.formats import catalogue
-from kdstore.io.formats.frames import Frame, frame_of
+from kdstore.io.formats.frames import Frame, frame_of, only_frame
 from kdstore.io.model import OpenFile, Part
 
 
@@ -21,7 +21,7 @@ def read(opened: OpenFile) -> Part:
         found = dict(enumerate(document.iter_tables(), 1))
         number = catalogue.chosen_table({place: some.name or "" for place, some in found.items()}, opened.dataset)
         table = found[number].to_table(use_names_over_ids=True)
-        frames = _frames(document, dict(zip(table.colnames, found[number].fields, strict=True)))
+        frames = _frames(document, found[number], table.colnames)
     return catalogue.table_part(table, opened.request, f"VOTable, {len(table):,} rows", frames)
 
 
@@ -39,9 +39,23 @@ def _refuse_links(file: IO[bytes]) -> None:
     parser.ParseFile(file)
 
 
-def _frames(document: Any, fields: Mapping[str, Any]) -> dict[str, Frame]:
-    """Return the frame of each column that isn't in ICRS. A lone COOSYS that no field refers to holds for all."""
+def _frames(document: Any, table: Any, names: Sequence[str]) -> dict[str, Frame]:
+    """Return the frame of each column that isn't in ICRS. If none refers to a COOSYS, the nearest holds for all."""
     systems = {system.ID: frame_of(system.system, system.equinox) for system in document.iter_coosys()}
-    is_referred_to = any(field.ref in systems for field in fields.values() if field.ref)
-    usual = next(iter(systems.values())) if len(set(systems.values())) == 1 and not is_referred_to else None
-    return {name: frame for name, field in fields.items() if (frame := systems.get(field.ref, usual))}
+    groups = (group for group in table.iter_groups() if group.ref and group.ref in systems)
+    by_group = {entry.ref: group.ref for group in groups for entry in group.entries if entry.ref}
+    refs = [field.ref if field.ref in systems else by_group.get(field.ID) for field in table.fields]
+    if any(refs):
+        frames = [systems[ref] if ref else None for ref in refs]
+    else:
+        nearest = _systems_around(table, document) or document.iter_coosys()
+        frames = [only_frame([frame_of(system.system, system.equinox) for system in nearest])] * len(names)
+    return {name: frame for name, frame in zip(names, frames, strict=True) if frame}
+
+
+def _systems_around(table: Any, holder: Any) -> Sequence[Any]:
+    """Return the COOSYS elements of the innermost part of `holder` that has the table, and has any."""
+    for resource in holder.resources:
+        if any(some is table for some in resource.iter_tables()):
+            return _systems_around(table, resource) or holder.coordinate_systems
+    return holder.coordinate_systems
