@@ -13,8 +13,16 @@ _SIZES = {
     **{name: ("m", size) for name, size in METRES.items()},
     **{name: ("deg", size) for name, size in DEGREES.items()},
     **dict.fromkeys(["metre", "metres", "meter", "meters"], ("m", 1.0)),
+    **dict.fromkeys(["kilometre", "kilometres", "kilometer", "kilometers"], ("m", METRES["km"])),
+    # Astropy knows none of these unless a program switches them on. They are spelt as it, pint, NetCDF and GIS do.
     **dict.fromkeys(["foot", "feet"], ("m", METRES["ft"])),
-    **dict.fromkeys(["us survey foot", "ftus", "us-ft"], ("m", 1200 / 3937)),
+    **dict.fromkeys(
+        ["us survey foot", "us_survey_foot", "survey_foot", "foot_us", "ftus", "us-ft"], ("m", 1200 / 3937)
+    ),
+    **dict.fromkeys(["inch", "inches"], ("m", 0.0254)),
+    **dict.fromkeys(["yd", "yard", "yards"], ("m", 0.9144)),
+    **dict.fromkeys(["mile", "miles"], ("m", METRES["mi"])),
+    "nautical_mile": ("m", METRES["nmi"]),
     **dict.fromkeys(["degree", "degrees", "degrees_north", "degrees_east"], ("deg", 1.0)),
     **dict.fromkeys(["radian", "radians"], ("deg", DEGREES["rad"])),
     "hourangle": ("deg", 15.0),

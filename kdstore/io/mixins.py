@@ -80,8 +80,9 @@ def _sky_parts(position: Any) -> dict[str, Any]:
         parts["distance"] = angles.distance
     if (motion := frame.data.differentials.get("s")) is not None:
         icrs = icrs.replicate(representation_type="spherical", differential_type="sphericalcoslat")
-        names = [] if motion.name == "radial" else ["pm_ra_cosdec", "pm_dec"]
-        names += [] if motion.name.startswith("unit") else ["radial_velocity"]
+        names = [] if is_astropy(motion, "RadialDifferential") else ["pm_ra_cosdec", "pm_dec"]
+        is_across = is_astropy(motion, "UnitSphericalDifferential", "UnitSphericalCosLatDifferential")
+        names += [] if is_across else ["radial_velocity"]
         parts |= {name: getattr(icrs, name) for name in names}
     return parts
 

@@ -186,3 +186,20 @@ def test_points_in_kilometres_never_come_under_a_system_in_metres():
     with pytest.raises(InputError, match="'km'.*UTM zone 10N.*'metre'"):
         index.append([[500_000, 4_000_000]], crs=32610)
     assert (len(index), index.crs) == (1, None)
+
+
+@pytest.mark.parametrize(
+    "names", [["radial_velocity"], ["pm_ra_cosdec", "pm_dec"], ["pm_ra_cosdec", "pm_dec", "radial_velocity"]]
+)
+def test_positions_bring_only_the_motions_that_they_have(names):
+    motions = {name: [1, 2, 3] * (u.mas / u.yr if name.startswith("pm") else u.km / u.s) for name in names}
+    found = rows(kdstore.build(None, SkyCoord(RA * u.deg, DEC * u.deg, **motions)))
+    assert list(found) == ["ra", "dec", *names]
+    np.testing.assert_allclose([found[name] for name in names], [[1, 2, 3]] * len(names))
+
+
+@pytest.mark.parametrize("name", ["inch", "yd", "mi"])
+def test_imperial_lengths_are_converted(name):
+    unit = getattr(u.imperial, name)
+    index = kdstore.build(None, QTable({"x": [0] * u.m, "y": [0] * u.m, "z": [1] * unit}))
+    assert index.nearest([0, 0, 0]).distances[0] == pytest.approx(unit.to(u.m), rel=1e-12)
