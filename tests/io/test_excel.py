@@ -2,6 +2,7 @@
 
 import datetime
 import zipfile
+from pathlib import Path
 
 import pytest
 from source_checks import load, saved
@@ -87,3 +88,36 @@ def test_an_open_document_sheet_is_read(tmp_path):
 def test_a_damaged_workbook_is_refused(tmp_path):
     with pytest.raises(InputError, match="cut.xlsx: not a spreadsheet file, or damaged"):
         load(saved(tmp_path, workbook(tmp_path, a=[[1]]).read_bytes()[:-99], "cut.xlsx"))
+
+
+# The books in books/ have these rows, and a hidden sheet "notes". xlwt wrote the .xls, with days counted from 1904 and
+# the table at B2. pyxlsbwriter wrote the .xlsb.
+WELLS = [
+    ["name", "lat", "lon", "code", "serial", "seen", "dry"],
+    ["Zürich", 47.25, 0.1 + 0.7, "007", 123456789012, datetime.datetime(2024, 2, 29), True],
+    ["Lima", -12, -77, "12", 5, datetime.datetime(2024, 3, 1, 9, 5), False],
+]
+
+
+def with_macros(path):
+    plain = b"openxmlformats-officedocument.spreadsheetml.sheet.main"
+    with zipfile.ZipFile(path) as book, zipfile.ZipFile(path.with_suffix(".xlsm"), "w") as copy:
+        for name in book.namelist():
+            copy.writestr(name, book.read(name).replace(plain, b"ms-excel.sheet.macroEnabled.main"))
+        copy.writestr("xl/vbaProject.bin", b"never looked at")
+    return path.with_suffix(".xlsm")
+
+
+@pytest.mark.parametrize("kind", ["xls", "xlsb", "xlsm"])
+def test_other_kinds_of_workbook_read_like_xlsx(tmp_path, kind):
+    usual = workbook(tmp_path, wells=WELLS, hidden=[["draft"]])
+    path = with_macros(usual) if kind == "xlsm" else Path(__file__).parent / "books" / f"wells.{kind}"
+
+    assert load(path) == load(f"{path}:wells") == load(usual)
+    with pytest.raises(InputError, match="damaged"):
+        load(saved(tmp_path, path.read_bytes()[:-99], f"cut.{kind}"))
+
+
+def test_text_that_is_named_like_a_workbook_is_not_called_damaged(tmp_path):
+    with pytest.raises(InputError, match="a.xls: it is no workbook.*name it .txt"):
+        load(saved(tmp_path, "x\ty\n1\t2\n", "a.xls"))

@@ -18,6 +18,7 @@ from kdstore.io.formats.damage import damage_reported
 from kdstore.io.model import OpenFile, Part
 from kdstore.io.text.reader import open_text
 
+_STARTS = (b"PK", b"\xd0\xcf\x11\xe0")  # of a zip file, and of the compound file that an .xls is
 _HEAD_ROWS = 16  # a batch of their own, as a header among numbers makes its columns slow
 _BATCH_CELLS = 1 << 15  # as Python objects at a time
 _WHOLE_LIMIT = 1e15  # a spreadsheet keeps 15 digits, so a larger number is no exact integer
@@ -25,6 +26,9 @@ _WHOLE_LIMIT = 1e15  # a spreadsheet keeps 15 digits, so a larger number is no e
 
 def read(opened: OpenFile) -> Part:
     calamine = import_extra("python_calamine", "excel")
+    if not opened.file.read(4).startswith(_STARTS):
+        raise InputError("it is no workbook; if it is text, as some programs save under this name, name it .txt")
+    opened.file.seek(0)
     options, text = opened.request.text, io.BytesIO()
     mark = options.decimal or "."
     with damage_reported("spreadsheet"):
