@@ -21,7 +21,7 @@ def axis_of(name: str) -> str:
     return _ALIASES.get(key, key)
 
 
-def _usual_axis(name: str) -> str:
+def usual_axis(name: str) -> str:
     spelling = spelling_of(name)
     return spelling.axis if spelling else fold(name)
 
@@ -30,7 +30,7 @@ def plane_axes(layout: Layout) -> list[int]:
     """Return the positions of the coordinates that a map or a GIS calls x, y and, if there is one, z."""
     if layout.space != "flat":
         return [1, 0] if layout.space == "earth" else [0, 1]
-    axes = [{"lon": "x", "lat": "y"}.get(axis, axis) for axis in map(_usual_axis, layout.names or ())]
+    axes = [{"lon": "x", "lat": "y"}.get(axis, axis) for axis in map(usual_axis, layout.names or ())]
     named = [axes.index(axis) for axis in AXES["flat"] if axis in axes]
     order = [*named, *(axis for axis in range(layout.dim) if axis not in named)]
     return (order if {"x", "y"} <= set(axes) else list(range(layout.dim)))[:3]
@@ -120,12 +120,12 @@ def _usual_on_axes(names: Sequence[str], axes: Sequence[str]) -> list[str] | Non
 
 def _usual_sets(names: Sequence[str]) -> dict[str, list[str] | None]:
     """Return the columns with usual names for each space that has some, or None where they make no single set."""
-    present = set(map(_usual_axis, names))
+    present = set(map(usual_axis, names))
     sets = {space: _usual_on_axes(names, axes[:2]) for space, axes in AXES.items() if present >= set(axes[:2])}
     if (plane := sets.get("flat")) and "z" in present:
         # Like x and y, `x (m)` and `y (m)` leave an elevation as a column.
         heights = [name for name in names if "easting" in fold(plane[0]) or "elev" not in fold(name)]
-        sets["flat"] = _usual_on_axes(heights, AXES["flat"]) if "z" in map(_usual_axis, heights) else plane
+        sets["flat"] = _usual_on_axes(heights, AXES["flat"]) if "z" in map(usual_axis, heights) else plane
     return sets
 
 
@@ -180,7 +180,7 @@ def _matching(part: TablePart, like: Layout) -> Layout:
     if len(axes) == like.dim and (names := _on_axes(part.names, axes)):
         return _layout(like.space, names)
     if like.space == "flat" and any(map(spelling_of, stored)):
-        axes = [_usual_axis(name) for name in stored]
+        axes = [usual_axis(name) for name in stored]
     if len(axes) == like.dim and (names := _usual_on_axes(part.names, axes)):
         return _layout(like.space, names)
     wanted = f"coordinates {listing(stored)}" if stored else f"{like.dim} coordinates"

@@ -3,6 +3,7 @@
 import gzip
 import importlib
 import itertools
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,14 +12,16 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from kdstore.common.messages import show
+from kdstore.common.messages import listing, show
 from kdstore.errors import InputError
-from kdstore.io.model import MARKS, About, OutputFile
+from kdstore.io.layout import AXES, usual_axis
+from kdstore.io.model import MARKS, About, Layout, OutputFile
 from kdstore.system import files
 from kdstore.system.access import Access
 from kdstore.system.limits import usable_cores
 from kdstore.system.threads import in_order
 
+_note = logging.getLogger("kdstore.files").info
 _BATCH_ROWS, _BATCH_BYTES = 8192, 1 << 20  # rendered at a time: enough to repay a call, and in the cache
 _MAX_THREADS = 8
 
@@ -99,6 +102,15 @@ def write(
                 _write_text(tables, packed.write, extension)
         else:
             _write_text(tables, file.write, extension)
+    if about and has_points and extension in (".csv", ".tsv"):
+        _note_lost_space(path, about.layout)
+
+
+def _note_lost_space(path: Path, layout: Layout) -> None:
+    """Text has only names to tell its space by, and these may say that it is flat."""
+    if layout.space != "flat" and {"x", "y"} == set(map(usual_axis, names := layout.names or ())):
+        coords = ",".join(f"{axis}={name}" for axis, name in zip(AXES[layout.space], names, strict=True))
+        _note(f"{path}: text can't say that {listing(names)} are angles; to read it back, pass coords {show(coords)}")
 
 
 def _write_stdout(tables: Iterator[pa.Table]) -> None:

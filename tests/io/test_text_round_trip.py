@@ -89,3 +89,15 @@ def test_the_command_line_takes_the_options_as_they_are_typed(tmp_path):
     run(["build", str(tmp_path / "a.h5"), str(path), *options.split()])
     with kdstore.open(tmp_path / "a.h5") as index:
         assert columns_of(index) == {"c2": ['"a', 'b"'], "c3": [None, 7]}
+
+
+@pytest.mark.parametrize(("lat", "lon", "notes"), [("y", "x", 1), ("POINT_Y", "POINT_X", 1), ("lat", "lon", 0)])
+def test_angles_that_would_read_back_as_flat_are_written_with_a_note(tmp_path, caplog, lat, lon, notes):
+    index = kdstore.build(None, {lon: [8.5], lat: [47.25]}, coords={"lat": lat, "lon": lon})
+    with caplog.at_level("INFO", "kdstore.files"):
+        index.export(tmp_path / "out.csv")
+
+    assert len(caplog.messages) == notes
+    for note in caplog.messages:
+        again = kdstore.build(None, tmp_path / "out.csv", coords=note.split("'")[-2])
+        assert again.info()["space"] == "earth" and again.get([0]).points.tolist() == [(47.25, 8.5)]
