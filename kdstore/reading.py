@@ -10,10 +10,7 @@ from kdstore import io
 from kdstore.common import options
 from kdstore.common.labels import labels_of
 from kdstore.common.memo import remember
-from kdstore.common.urls import is_url, without_secrets
-from kdstore.errors import InputError
 from kdstore.io import plain
-from kdstore.io.inputs import is_path
 from kdstore.io.model import FROM_ZERO, RawChunk, ReadRequest, TablePart
 from kdstore.space.meaning import marks_in
 from kdstore.space.screening import screened
@@ -27,11 +24,6 @@ _PLAIN_COORDS = (type(None), str, list, tuple, dict)
 
 
 def read_points(points: Any, **arguments: Any) -> io.Source:
-    is_paths = isinstance(points, list | tuple) and len(points) > 0 and is_path(points[0])
-    if url := next(filter(is_url, points if is_paths else [points]), None):
-        raise InputError(
-            f"can't read points from the URL {without_secrets(url)}; download it, or if it is an index, open it"
-        )
     return io.read(points, **{"notify": notify, **arguments}, open_index=_open_index)
 
 

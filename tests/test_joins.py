@@ -198,6 +198,14 @@ def test_cells_of_a_text_file_are_read_as_the_column_that_they_meet(tmp_path, pl
         index.nearest(path, where="day > @code")
 
 
+@pytest.mark.parametrize(("other", "count"), [("2.5", 1), ("300", 3), ("-1", 0)])
+def test_padded_cells_are_numbers_beside_stored_integers(tmp_path, other, count):
+    index = kdstore.build(None, {"x": [0, 1, 2], "y": [0, 0, 0], "floor": np.array([2, 7, 9], np.uint8)})
+    (path := tmp_path / "queries.csv").write_text(f"x,y,floor\n0,0,007\n0,0,{other}\n")
+
+    assert index.count_within(path, 9, where="floor <= @floor").tolist() == [2, count]
+
+
 def test_one_point_no_points_and_bare_arrays():
     index = kdstore.build(None, {"x": [0, 1, 2], "y": [0, 0, 0], "kind": ["a", "b", "a@b"]})
 

@@ -15,6 +15,7 @@ from kdstore.filter.expressions import Column, Columns, Expression
 from kdstore.filter.parser import AllOf, Comparison, Constant, Members, Name, Term, conjuncts, names_in, parse, parts_of
 from kdstore.filter.selection import ID, lookup_in
 from kdstore.filter.tokens import refusal
+from kdstore.io.columns.cells import unpadded
 from kdstore.io.columns.conversion import forced_field
 from kdstore.io.columns.types import TEXT, pack
 from kdstore.io.model import Cells, RowNamer
@@ -85,10 +86,10 @@ class JoinFilter:
         schema = pa.schema([forced_field(name, kind)])
         if kinds not in ({TEXT}, {pa.float32()}):
             survey = io.Survey()
-            survey.see(table)
-            found = survey.schema()
-            if not stored or found.types[0] != TEXT:  # or else the stored type finds the cell to blame
-                schema = found
+            survey.see(pack({name: unpadded(values)}) if pa.types.is_integer(kind) else table)
+            [found] = survey.schema().types
+            if not stored or found != TEXT:  # or else the stored type finds the cell to blame
+                schema = pa.schema([forced_field(name, found)])
         return io.conform(table, schema, name_row).column(0).chunk(0)
 
 

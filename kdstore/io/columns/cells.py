@@ -152,6 +152,11 @@ def trim(strings: pa.Array) -> pa.Array:
     return _values(Cells(strings, None), placeholders=False)
 
 
+def unpadded(cells: Cells) -> Cells:
+    """Return cells with 7 for 007, for a column that is known to hold numbers and not codes."""
+    return cells._replace(strings=pc.replace_substring_regex(cells.strings, r"^(\s*[-+]?)0+(\d)", r"\1\2"))
+
+
 def without(strings: pa.Array, spellings: Sequence[str]) -> pa.Array:
     """Return `strings` with nulls for these spellings. Padding doesn't matter, nor do the zeros of -9999.00."""
     patterns = []
