@@ -158,6 +158,9 @@ def test_one_of_several_tables_is_chosen_by_number_or_name(name):
         ({"RADESYS": "FK5", "EQUINOX": 1975.0}, {"frame": "fk5", "equinox": "J1975"}),
         ({"RADESYS": "ICRS", "EQUINOX": 2000.0}, {}),
         ({"EQUINOX": 2000.0}, {}),
+        ({"EPOCH": 1950.0}, {"frame": "fk4"}),
+        ({"EPOCH": 1950.0, "EQUINOX": 2000.0}, {}),
+        ({"EPOCH": 1991.25}, {}),
     ],
 )
 def test_the_frame_in_the_keywords_is_honoured(keywords, frame):

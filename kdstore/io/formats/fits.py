@@ -38,6 +38,7 @@ def hdus_part(hdus: Any, choice: str | None, request: ReadRequest) -> TablePart:
         table, header = _MappedTable(hdus[number]), hdus[number].header
         framed = header if any(key in header for key in _FRAME_KEYWORDS) else hdus[0].header
         meta = {key: framed[key] for key in _FRAME_KEYWORDS if key in framed}
+        meta["EPOCH"] = header.get("EPOCH", framed.get("EPOCH"))
         meta |= {fits_notes.KEYWORD: header[fits_notes.KEYWORD]} if fits_notes.KEYWORD in header else {}
         head = table.columns(0, 0)
         frames = _frames(hdus[number], head, frame_in(meta))

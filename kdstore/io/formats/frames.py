@@ -13,6 +13,7 @@ from kdstore.io.model import TablePart
 
 _ASTROPY_NAMES = {"FK5": "fk5", "EQ_FK5": "fk5", "FK4": "fk4", "EQ_FK4": "fk4", "FK4-NO-E": "fk4noeterms"}
 _OR = " or "  # between the frames that a column may be in, as one system
+_OLD_EQUINOXES = (1855, 1875, 1900, 1925, 1950)
 _FIRST_FK5_YEAR = 1984  # the FITS standard takes an earlier equinox for FK4
 # Keywords speak of a whole table, but not of a column whose name says that it is ICRS, galactic or ecliptic.
 _OF_ANOTHER_FRAME = re.compile(r".*icrs.*|l|lii|_?[ge]_?lon|(gal|ecl)_?l(on)?", re.IGNORECASE)
@@ -43,7 +44,9 @@ def frame_in(meta: Mapping[str, Any]) -> Frame | None:
         else {}
     )
     cards = {str(name).upper(): value for name, value in {**meta, **cards}.items()}
-    return frame_of(cards.get("RADESYS") or cards.get("RADECSYS"), cards.get("EQUINOX"))
+    # EPOCH is the standard's old name for EQUINOX, but newer catalogues use it for the date of their positions.
+    epoch = cards.get("EPOCH") if _year(str(cards.get("EPOCH")).strip("'\" ").upper()) in _OLD_EQUINOXES else None
+    return frame_of(cards.get("RADESYS") or cards.get("RADECSYS"), cards.get("EQUINOX") or epoch)
 
 
 def only_frame(frames: Collection[Frame | None]) -> Frame | None:
