@@ -12,8 +12,8 @@ from kdstore.common.messages import show
 from kdstore.common.names import unclashed
 from kdstore.common.units import factor
 from kdstore.filter.expressions import Column, Columns, Expression
+from kdstore.filter.lookup import ID, lookup_in
 from kdstore.filter.parser import AllOf, Comparison, Constant, Members, Name, Term, conjuncts, names_in, parse, parts_of
-from kdstore.filter.selection import ID, lookup_in
 from kdstore.filter.tokens import refusal
 from kdstore.io.columns.cells import unpadded
 from kdstore.io.columns.conversion import forced_field

@@ -11,9 +11,10 @@ from kdstore.common.arrow import from_numpy, null_mask, raw_values
 from kdstore.errors import ResultTooLargeError
 from kdstore.filter.conditions import Conditions, Threshold
 from kdstore.filter.expressions import Column
+from kdstore.filter.lookup import values_at
 from kdstore.filter.parser import Comparison
 from kdstore.filter.projection import unprojected
-from kdstore.filter.selection import ID, SCANNED_ROWS_PER_HIT, SETUP_HITS
+from kdstore.filter.selection import SCANNED_ROWS_PER_HIT, SETUP_HITS
 from kdstore.io.arrays import EXACT_LIMIT
 from kdstore.kernels import join_calls
 from kdstore.kernels.arguments import FANOUT, LEAF_SIZE
@@ -203,13 +204,11 @@ def _rankings(view: View, column: Column, workers: int) -> list[Ranking]:
 
 
 def _ranking(view: View, segment: Segment, column: Column, workers: int) -> Ranking:
-    every = slice(0, segment.slots)
     for group in segment.groups:
         group.expect(bulk=True)
     for name in SEARCHED_ARRAYS:  # a search in windows notes no pages
         segment.group.gate.read(name)
-    stored = from_numpy(segment.ids_at(every)) if column.name == ID else view.values(segment, column.name, every)
-    values = column.read({column.name: stored})
+    values = column.read({column.name: values_at(view, segment, column.name, slice(0, segment.slots))})
     slots = np.flatnonzero(unpack_masks(segment.live_masks) & ~null_mask(values))
     if column.kind == "text":
         levels, codes = _encoded(values)

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kdstore.common.labels import aligned
-from kdstore.common.messages import show
-from kdstore.errors import InputError, UnknownKeyError
-from kdstore.filter.projection import flattened, ignored_axes, narrowed, without_ignored
+from kdstore.errors import InputError
+from kdstore.filter.lookup import ID, lookup_in
+from kdstore.filter.projection import flattened, ignored_axes, masked_scope, narrowed, without_ignored
 from kdstore.kernels.arguments import Metric, Wanted
 from kdstore.store.groups import Group
 from kdstore.system.threads import in_order
@@ -28,11 +28,10 @@ from kdstore.view import View
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from kdstore.filter.expressions import Column, Expression
+    from kdstore.filter.expressions import Expression
     from kdstore.filter.parser import Term
 
 Where = str | np.ndarray | None
-ID = "\0id"  # the index's own ids, under a name that no column has
 SLAB_BYTES = 16 << 20  # of rows that one thread tests at a time
 OWN_TREE_BYTES = 32 << 20  # the most coordinates to copy into a tree of their own
 PROJECTED_BYTES = 128 << 20  # the same, for a search along some of the axes
@@ -163,8 +162,7 @@ class Selection:
             selected.own_trees[narrow] = own
             return own
         if stored is None:
-            trees = list(map(Segment.masked_tree, view.segments, masks))
-            stored = selected.masked_trees = flattened(view, Scope(view.segments, trees, count))
+            stored = selected.masked_trees = masked_scope(view, masks)
         return stored
 
     def rows(self, narrow: bool) -> Iterator[Rows]:
@@ -237,27 +235,3 @@ def _bool_array(where: Any, count: int) -> np.ndarray:
             f"not {allowed.dtype} of shape {allowed.shape}"
         )
     return allowed
-
-
-def lookup_in(view: View) -> Callable[[str], "Column"]:
-    import pyarrow as pa
-
-    from kdstore.filter.expressions import Column
-
-    names = [*view.space.axes, *view.columns]
-
-    def lookup(name: str) -> Column:
-        if name == "id" and name in names:
-            raise InputError(
-                f"{show(name)} is ambiguous, since the index has a column of that name; "
-                "write stored_id for the column, or index_id for the ids that kdstore gave"
-            )
-        if name in ("id", "index_id") and name not in names:
-            return Column(ID, pa.int64())
-        try:
-            found = view.resolve(name)
-        except UnknownKeyError as error:
-            raise UnknownKeyError(f"{error}. If it is text, put quotes around it") from None
-        return Column(found, view.type_of(found))
-
-    return lookup

@@ -9,7 +9,8 @@ import numpy as np
 
 from kdstore.common import options
 from kdstore.errors import ArgumentError
-from kdstore.filter.selection import ID, SLAB_BYTES, Selection, lookup_in
+from kdstore.filter.lookup import lookup_in, values_at
+from kdstore.filter.selection import SLAB_BYTES, Selection
 from kdstore.io import Chunk, Source
 from kdstore.io.model import row_namer
 from kdstore.query.asking import NO_REACH, Reach, conditions_of, join_filter, names_in_filter, open_queries
@@ -147,13 +148,10 @@ class JoinRequest(NearestRequest):
 
     def _stored_column(self, segment: Segment, slots: np.ndarray, name: str) -> "QueryColumn":
         """Return what `@name` means when the queries are stored points."""
-        from kdstore.common.arrow import from_numpy
         from kdstore.filter.conditions import QueryColumn
 
-        view = self._view
-        if (found := lookup_in(view)(name).name) == ID:
-            return QueryColumn(from_numpy(segment.ids_at(slots)), None)
-        return QueryColumn(view.values(segment, found, slots), view.units.get(found))
+        view, found = self._view, lookup_in(self._view)(name).name
+        return QueryColumn(values_at(view, segment, found, slots), view.units.get(found))
 
 
 def _name_by_id(ids: np.ndarray, row: int) -> str:

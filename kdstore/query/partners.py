@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kdstore.filter.lookup import values_at
 from kdstore.filter.projection import masked_scope
-from kdstore.filter.selection import ID, SLAB_BYTES, Selection
+from kdstore.filter.selection import SLAB_BYTES, Selection
 from kdstore.kernels.arguments import MISSING, Metric
 from kdstore.query.asking import NO_REACH
 from kdstore.query.nearest import PIECE
@@ -143,8 +144,6 @@ class Partners:
 
     def _scans(self, rows: np.ndarray, groups: list[np.ndarray]) -> Iterator[Scope]:
         """Yield, for each group of queries, the trees of the points that pass."""
-        from kdstore.common.arrow import from_numpy
-
         view, conditions = self._view, self._conditions
         assert conditions is not None
         names, shared = conditions.stored_names(conditions.whole), self._selection.masks()
@@ -154,10 +153,7 @@ class Partners:
             passed = [np.tile(masks, (len(leaders), 1)) for masks in shared]
             for segment, masks in zip(view.segments, passed, strict=True):
                 for slab in segment.slabs(SLAB_BYTES, view.keys_of(names)):
-                    stored = {
-                        name: from_numpy(segment.ids_at(slab)) if name == ID else view.values(segment, name, slab)
-                        for name in names
-                    }
+                    stored = {name: values_at(view, segment, name, slab) for name in names}
                     for own, leader in zip(masks, leaders, strict=True):
                         repeated = conditions.of_queries(np.full(slab.stop - slab.start, leader))
                         passes = conditions.whole.matches(stored | repeated)
