@@ -414,7 +414,7 @@ def test_a_few_queries_on_a_large_index_sort_no_column(rng):
 
     found = join.index.nearest(join.queries, where=where)
     worlds.assert_neighbors(found, join.world, join.places, 1, **join.oracle(where))
-    assert "rankings" not in join.index._view.cache
+    assert not join.index._view.cache["rankings"].kept
 
 
 def test_a_layer_carries_its_columns_to_a_layer():
