@@ -27,17 +27,19 @@ def read_points(points: Any, **arguments: Any) -> io.Source:
     return io.read(points, **{"notify": notify, **arguments}, open_index=_open_index)
 
 
-def read_queries(
-    view: View, points: Any, coords: Any, skip_invalid: Any = False, screens: bool = True, **arguments: Any
-) -> io.Source:
-    """Unless it `screens` them, the rows to skip are left for the caller to find."""
+def read_queries(view: View, points: Any, coords: Any, skip_invalid: Any = False, **arguments: Any) -> io.Source:
+    """With `skip_invalid`, each chunk marks its impossible rows, and a warning counts them."""
+    source = read_unscreened(view, points, coords, skip_invalid, **arguments)
+    return source.mapped(lambda chunks: screened(chunks, view.space.is_valid)) if skip_invalid else source
+
+
+def read_unscreened(view: View, points: Any, coords: Any, skip_invalid: Any, **arguments: Any) -> io.Source:
+    """Open queries whose rows to skip are found elsewhere, or have been already."""
     space, skips = view.space, skip_invalid is not False and options.flag("skip_invalid", skip_invalid)
     most = QUERY_CHUNK_BYTES // (8 * space.dim)
     if arguments.keys() <= {"are_corners"} and (rows := plain_points(view, points, most, coords)) is not None:
-        source = io.Source(space.layout, [io.Chunk(rows, None, FROM_ZERO)], len(rows), labels=labels_of(points))
-    else:
-        source = _read_for(view, points, coords=coords, skip_invalid=skips, **arguments)
-    return source.mapped(lambda chunks: screened(chunks, space.is_valid)) if skips and screens else source
+        return io.Source(space.layout, [io.Chunk(rows, None, FROM_ZERO)], len(rows), labels=labels_of(points))
+    return _read_for(view, points, coords=coords, skip_invalid=skips, **arguments)
 
 
 def _read_for(view: View, points: Any, **arguments: Any) -> io.Source:

@@ -22,7 +22,7 @@ from kdstore.io.layout import AXES
 from kdstore.io.model import Cells, RowError
 from kdstore.query.asking import name_in_distance, names_in_filter
 from kdstore.query.carrying import columns_of
-from kdstore.reading import read_queries
+from kdstore.reading import read_queries, read_unscreened
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -104,16 +104,17 @@ class Queries:
             self._source = typed_points(index, points, axes=options.get("axes"))
         else:
             keep = None if origin.carry == EVERY else [*(origin.carry or ()), *([extra] if extra else ()), *asked]
-            self._source = self._read(keep, note, screens=True)
+            self._source = self._read(read_queries, keep, note)
 
-    def _read(self, keep: Sequence[str] | None, notify: Callable[[str], None] | None, screens: bool) -> Source:
+    def _read(
+        self, read: Callable[..., Source], keep: Sequence[str] | None, notify: Callable[[str], None] | None
+    ) -> Source:
         origin = self._origin
-        return read_queries(
+        return read(
             self._view,
             origin.file,
             origin.coords,
             origin.skip_invalid,
-            screens,
             keep=keep,
             crs=origin.crs,
             text=origin.text,
@@ -154,7 +155,7 @@ class Queries:
         untyped = [name for name in names if name not in given and isinstance(unpack(first, name), Cells)]
         tables: Iterable[pa.Table] = [first]
         if untyped and self._origin.file != "-" and os.path.isfile(self._origin.file or ""):
-            tables = (self.own_columns(chunk, names) for chunk in self._read(names, None, screens=False))
+            tables = (self.own_columns(chunk, names) for chunk in self._read(read_unscreened, names, None))
         else:
             types |= dict.fromkeys(untyped, "text")
         survey = io.Survey(types)

@@ -24,7 +24,7 @@ from kdstore.index import Path
 from kdstore.io.model import spans
 from kdstore.query.asking import Reach, name_in_distance, names_in_filter
 from kdstore.query.calls import Distance
-from kdstore.reading import read_queries
+from kdstore.reading import read_unscreened
 from kdstore.remote.address import CACHE_SIZE, address_of, refuse_url
 from kdstore.space import space_of
 
@@ -210,8 +210,8 @@ class ShardedIndex:
         if isinstance(points, da.Array) and points.shape == (self.dim,) and not points.dtype.names:
             points = points.compute()
         is_lazy = dask.is_dask_collection(points)
-        source = read_queries(
-            self._set.empty_shard()._view, no_rows(points) if is_lazy else points, coords, skip_invalid, screens=False
+        source = read_unscreened(
+            self._set.empty_shard()._view, no_rows(points) if is_lazy else points, coords, skip_invalid
         )
         request = shared(answers.Question(self._set, coords if is_lazy else None, bool(skip_invalid), options))
         if is_lazy:

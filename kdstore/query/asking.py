@@ -14,7 +14,7 @@ from kdstore.io import Chunk, Source
 from kdstore.io.arrays import as_array
 from kdstore.io.inputs import is_many
 from kdstore.io.model import Cells
-from kdstore.reading import read_queries
+from kdstore.reading import read_queries, read_unscreened
 from kdstore.view import View
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def join_filter(view: View, where: Any) -> "JoinFilter | None":
 
 
 def open_queries(
-    view: View, points: Any, coords: Any, skip_invalid: Any, names: Sequence[str] = (), **arguments: Any
+    view: View, points: Any, coords: Any, skip_invalid: Any, names: Sequence[str] = (), are_corners: bool = False
 ) -> Source:
     """Open queries with the columns `names`. With `axes`, a bare array may have those or all."""
     if names or ignored_axes(view):
@@ -59,9 +59,10 @@ def open_queries(
             names = ()
             if ignored_axes(view) and (array := as_array(points)).shape[-1:] == (view.space.dim,):
                 points = array[..., measured_axes(view)]
-    if names:
-        arguments = {"keep": names, "keep_option": "an @", **arguments}
-    return read_queries(view, points, coords, skip_invalid, **arguments)
+    columns = {"keep": names, "keep_option": "an @"} if names else {}
+    if are_corners:  # those are screened a box at a time
+        return read_unscreened(view, points, coords, skip_invalid, are_corners=True, **columns)
+    return read_queries(view, points, coords, skip_invalid, **columns)
 
 
 def _axis_names(view: View) -> list[str]:

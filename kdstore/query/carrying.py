@@ -13,7 +13,7 @@ from kdstore.errors import InputError
 from kdstore.io import Chunk, Source
 from kdstore.io.inputs import is_path
 from kdstore.io.layout import column_named
-from kdstore.reading import read_queries
+from kdstore.reading import read_unscreened
 from kdstore.view import Handle, View
 
 if TYPE_CHECKING:
@@ -69,15 +69,8 @@ class QueryTable:
             )
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the search has given them
-            source = read_queries(
-                self._view,
-                self._points,
-                self._coords,
-                True,
-                screens=False,
-                keep=names,
-                keep_option="carry",
-                notify=None,
+            source = read_unscreened(
+                self._view, self._points, self._coords, skip_invalid=True, keep=names, keep_option="carry", notify=None
             )
         parts, survey = [(columns_of(source, chunk, names, "carry"), chunk.name_row) for chunk in source], io.Survey()
         for table, name_row in parts:

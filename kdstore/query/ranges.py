@@ -95,7 +95,7 @@ class RangeRequest:
             if first and is_pandas(first[0], "DataFrame"):
                 points = [part.copy() if hasattr(part, "copy") else part for part in points]  # it may use one again
         names = self._names if is_low else ()  # a box's own columns come with its low corner
-        return open_queries(self._view, points, coords, skip_invalid, names, screens=False, are_corners=True)
+        return open_queries(self._view, points, coords, skip_invalid, names, are_corners=True)
 
     def boxes(self, low: Source, high: Any, coords: Any, skip_invalid: bool) -> list[Areas]:
         high, chunks = self.corners(high, coords, skip_invalid, is_low=False), list(low)
