@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +13,7 @@ import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 from distributed import Client, LocalCluster, WorkerPlugin
 from servers import serving
@@ -112,7 +112,7 @@ def test_a_worker_killed_during_a_build_does_no_harm(client, folder, tmp_path, r
                     os.mkdir(marker)
                 except FileExistsError:
                     return
-                os.kill(os.getpid(), signal.SIGKILL)
+                psutil.Process().kill()
 
     client.register_plugin(DieOnce(), name=task)
     points, queries = rng.random((3000, 3)), rng.random((50, 3))

@@ -303,7 +303,8 @@ def test_a_wheel_builds_and_queries_an_index_outside_the_checkout(tmp_path, rng)
     (wheel,) = tmp_path.glob("*.whl")
     site = tmp_path / "site"
     call(sys.executable, "-m", "installer", "--destdir", site, "--no-compile-bytecode", wheel)
-    (package,), (program,) = site.rglob("kdstore/__init__.py"), site.rglob("bin/kdstore")
+    script = "Scripts/kdstore.exe" if sys.platform == "win32" else "bin/kdstore"
+    (package,), (program,) = site.rglob("kdstore/__init__.py"), site.rglob(script)
     env = os.environ | {"PYTHONPATH": str(package.parents[1])}
     points = rng.random((500, 3))
     np.save(tmp_path / "points.npy", points)

@@ -59,7 +59,7 @@ def test_text_stays_text(tmp_path):
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         for name, expected in [("$a^$", ["$a^$", *names[:2], "&lt;b&gt;"]), ("$b^$", ["$b^$"])]:
             save(index, tmp_path / "text.svg", color=name)
-            assert all(f">{text}</text>" in (tmp_path / "text.svg").read_text() for text in expected)
+            assert all(f">{text}</text>" in (tmp_path / "text.svg").read_text("utf-8") for text in expected)
 
 
 def test_times_coordinates_and_an_empty_index_are_drawn(tmp_path):

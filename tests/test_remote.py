@@ -47,6 +47,13 @@ def server(tmp_path, local):
         yield server
 
 
+@pytest.fixture
+def in_memory(local):
+    """Stands in for `local`, which is closed, so that even Windows lets its file be removed or written over."""
+    local.close()
+    return kdstore.build(None, POINTS)
+
+
 def ask(index, point=THERE):
     return index.nearest(point, 3).ids.tolist()
 
@@ -66,21 +73,20 @@ def test_a_reader_keeps_its_commit_through_appends_until_it_refreshes(server, lo
 
 
 @pytest.mark.parametrize("has_etags", [True, False])
-def test_a_twin_that_takes_over_at_any_request_is_never_mixed_in(server, local, path, tmp_path, has_etags):
+def test_a_twin_that_takes_over_at_any_request_is_never_mixed_in(server, local, tmp_path, has_etags):
     # It has the same layout, and checksums that suit it.
-    twin = kdstore.build(tmp_path / "twin.h5", POINTS[::-1])
-    shutil.copy(path, tmp_path / "first.h5")
+    (tmp_path / "twin").mkdir()
+    twin = kdstore.build(tmp_path / "twin" / "index.h5", POINTS[::-1])
     server.has_etags, outcomes = has_etags, set()
 
-    def put(name):
-        shutil.copy(tmp_path / name, tmp_path / "next.h5")
-        os.replace(tmp_path / "next.h5", path)
+    def serve(folder):
+        server.folder = folder
 
     ask(kdstore.open(server.url()))
     for moment in range(3, len(server.requests) + 2):  # once the two requests that open it are over
-        put("first.h5")
+        serve(tmp_path)
         server.requests.clear()
-        server.before_reply = lambda _, moment=moment: len(server.requests) == moment and put("twin.h5")
+        server.before_reply = lambda _, moment=moment: len(server.requests) == moment and serve(tmp_path / "twin")
         try:
             outcomes.add(ask(kdstore.open(server.url())) == ask(local) != ask(twin))
         except kdstore.StaleIndexError:
@@ -88,12 +94,12 @@ def test_a_twin_that_takes_over_at_any_request_is_never_mixed_in(server, local, 
     assert outcomes == {True, "stale"}
 
 
-def test_what_was_fetched_still_answers_once_the_object_is_gone(server, local, path):
+def test_what_was_fetched_still_answers_once_the_object_is_gone(server, in_memory, path):
     remote = kdstore.open(server.url())
     ask(remote, HERE)
     path.unlink()
 
-    assert ask(remote, HERE) == ask(local, HERE)
+    assert ask(remote, HERE) == ask(in_memory, HERE)
     with pytest.raises(kdstore.StaleIndexError, match="removed"):
         ask(remote)
     kdstore.build(path, POINTS)
@@ -103,19 +109,23 @@ def test_what_was_fetched_still_answers_once_the_object_is_gone(server, local, p
 
 def test_damage_is_named_and_not_cached(server, local, path, tmp_path):
     sound, cache = path.read_bytes(), tmp_path / "cache"
-    place = sound.index(POINTS[ask(local)[0], 0].tobytes(), local._view.segments[0].group.entry.offset("points"))
+    answer = ask(local)
+    place = sound.index(POINTS[answer[0], 0].tobytes(), local._view.segments[0].group.entry.offset("points"))
+    local.close()
     path.write_bytes(sound[:place] + bytes([sound[place] ^ 1]) + sound[place + 1 :])
 
     with pytest.raises(kdstore.CorruptIndexError, match="'points', at bytes"):
         ask(kdstore.open(server.url(), cache=cache))
     path.write_bytes(sound)
-    assert ask(kdstore.open(server.url(), cache=cache)) == ask(local)
+    assert ask(kdstore.open(server.url(), cache=cache)) == answer
 
 
 def test_damaged_checksums_leave_the_cache_once_they_are_found(server, local, path, tmp_path):
     sound, cache = path.read_bytes(), tmp_path / "cache"
     group = local._view.segments[0].group
     place = group.entry.offset("page_checksums") + 8 * group.gate.pages["by_id"].start
+    del group
+    local.close()
     path.write_bytes(sound[:place] + bytes([sound[place] ^ 1]) + sound[place + 1 :])
 
     with pytest.raises(kdstore.CorruptIndexError):
@@ -209,7 +219,7 @@ def test_secrets_reach_only_the_server(server, local, tmp_path, caplog):
 
     assert ask(remote) == ask(copy.deepcopy(remote)) == ask(local)
     assert remote.path == server.url() and SECRET not in f"{remote!r} {remote.info()} {caplog.text}"
-    assert SECRET.encode() not in pickle.dumps(remote) + b"".join(file.read_bytes() for file in cache.iterdir())
+    assert SECRET.encode() not in pickle.dumps(remote) + b"".join(file.read_bytes() for file in cache.glob("[!.]*"))
     with pytest.raises(kdstore.AccessError, match="a pickle holds no credentials"):
         pickle.loads(pickle.dumps(remote))
 
@@ -417,6 +427,7 @@ def test_an_index_in_s3(s3, local, path, monkeypatch):
     local.append(THERE)
     upload()
     assert ask(later) == ask(remote)
+    local.close()
     kdstore.build(path, POINTS[::-1], overwrite=True)
     upload()
     with pytest.raises(kdstore.StaleIndexError, match="replaced"):

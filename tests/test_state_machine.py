@@ -13,6 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from storage_checks import beside, contents, expected, labelled, plain_contents
 
 import kdstore
+from kdstore.system import host
 
 FILTERS = {
     "number >= 0": lambda i, x, y, number, name, *_: True,
@@ -40,7 +41,8 @@ class History(RuleBasedStateMachine):
         self.path = Path(tempfile.mkdtemp()) / "index.h5"
 
     def teardown(self):
-        shutil.rmtree(self.path.parent)
+        self.index = self.reader = None
+        shutil.rmtree(self.path.parent, ignore_errors=host.PINS_MAPPED_FILES)  # a traceback may hold the file
 
     @initialize(count=st.sampled_from([0, 1, 40, 700]), on_disk=st.sampled_from([True, True, False]))
     def build(self, count, on_disk):
@@ -114,7 +116,7 @@ class History(RuleBasedStateMachine):
         self.index.rebalance()
         info = self.index.info()
         assert (info["segments"], info["deleted"], info["rebalance_would_help"]) == (min(len(self.rows), 1), 0, False)
-        assert info["dead_bytes"] == 0
+        assert info["dead_bytes"] == 0 or (host.PINS_MAPPED_FILES and self.reader)
 
     @rule(auto=st.booleans(), memory=st.sampled_from([16_000, "1GB"]))
     def reopen(self, auto, memory):

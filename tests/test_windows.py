@@ -25,8 +25,11 @@ from storage_checks import SMALL_MEMORY, beside, contents, expected, finish, lab
 import kdstore
 from kdstore.changes import policy
 from kdstore.cli import main
+from kdstore.store import groups
 from kdstore.store.stores import FileStore
-from kdstore.system import disk, host
+from kdstore.system import dacl, disk, host
+from kdstore.system.files import NewFile
+from kdstore.system.mapping import FileMap
 
 only_windows = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows itself")
 
@@ -214,6 +217,91 @@ def test_writers_stay_out_while_the_lock_is_handed_over(index, path):
         kdstore.open(path, "r+", timeout=0).delete([1])
 
     assert index.delete([1]) == 1 and beside(path) == []
+
+
+def make_private(path):
+    if host.HAS_MODES:
+        return path.chmod(0o600)
+    with path.open("rb") as file:
+        host.restrict(file.fileno(), None, [dacl.Dacl(())])
+
+
+def is_public(file):
+    """Under Wine, Everyone may read a new file. On Windows, the folder has been told to allow that."""
+    return any(rule.who == dacl.EVERYONE for rule in host.dacl_of(str(file) if isinstance(file, Path) else file).rules)
+
+
+@pytest.fixture
+def public_folder(tmp_path):
+    if sys.platform == "win32":
+        subprocess.run(["icacls", tmp_path, "/grant", "*S-1-1-0:(OI)R"], capture_output=True, check=True)
+
+
+@only_windows
+@pytest.mark.parametrize("name", ["saved.h5", "built.h5", "out.csv", "out.gpkg", "out.png"])
+def test_what_is_made_from_a_private_index_is_private(public_folder, index, path, name):
+    def write(target):
+        if name == "built.h5":
+            kdstore.build(target, path, overwrite=True).close()
+        elif name == "saved.h5":
+            index.save(target, overwrite=True)
+        elif name == "out.png":
+            assert CliRunner().invoke(main, ["plot", str(path), "-o", str(target)]).exit_code == 0
+        else:
+            index.export(target)
+
+    old, new = path.with_name(name), path.with_name(f"new {name}")
+    write(old)
+    assert is_public(old)
+    make_private(path)
+    write(old), write(new)
+
+    assert not is_public(old) and not is_public(new) and beside(path) == sorted([old.name, new.name])
+
+
+@only_windows
+def test_a_private_index_stays_private_and_its_drafts_are_from_the_start(public_folder, index, path, monkeypatch):
+    make_private(path)
+    before, seen = path.stat(), []
+    monkeypatch.setattr(NewFile, "_restrict", lambda new: seen.append(is_public(new.descriptor)))
+    index.rebalance()
+
+    assert set(seen) == {False} and not is_public(path) and not os.path.samestat(before, path.stat())
+
+
+def test_private_rows_are_not_committed_inside_a_file_that_others_may_read(public_folder, index, path):
+    private = path.with_name("private.h5")
+    kdstore.build(private, labelled(range(7))).close()
+    path.chmod(0o644)
+    make_private(private)
+    with pytest.raises(kdstore.StorageError, match="it is open"):
+        kdstore.build(path, private, overwrite=True)
+
+    assert stored(path) == expected(range(2900))
+
+
+@only_windows
+def test_a_temporary_file_is_shared_with_nobody_and_lasts_as_long_as_its_map(tmp_path):
+    with host.temporary_file(tmp_path) as file:
+        host.grow_sparsely(file.fileno(), 1 << 36)
+        disk.write(file.fileno(), b"far", 1 << 35)
+        view = FileMap(file.fileno(), 1 << 35, (1 << 35) + 4).view(1 << 35, (4,), "u1")
+        with pytest.raises(PermissionError):
+            next(tmp_path.iterdir()).open("rb")
+
+    assert view.tobytes() == b"far\0"
+    del view
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_files_with_the_same_number_do_not_share_maps(tmp_path, monkeypatch):
+    """FAT numbers a file by its place in the folder, so each draft can get the number that the last one had."""
+    real = groups.shared_map
+    monkeypatch.setattr(host, "HAS_LASTING_INODES", False)
+    monkeypatch.setattr(groups, "shared_map", lambda file, _, *span: real(file, tmp_path.stat(), *span))
+    indexes = [kdstore.build(tmp_path / f"{x}.h5", [[x, 0.0]]) for x in (1, 2)]
+
+    assert [index.get(0).points.tolist() for index in indexes] == [[1, 0], [2, 0]]
 
 
 def test_wildcards_stand_for_files_in_order_and_for_nothing_else(tmp_path, monkeypatch):

@@ -25,8 +25,6 @@ jobs:
       run:
         shell: bash
     steps:
-      - name: Keep line ends as they are
-        run: git config --global core.autocrlf false
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:

@@ -1,6 +1,5 @@
 """A column of numbers as a sink reads it: a float for each numbered slot, with NaN for none."""
 
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ from kdstore.errors import InputError
 from kdstore.filter.selection import Selection
 from kdstore.kernels.arguments import Totals
 from kdstore.query.numbers import floats_of, number_column
-from kdstore.system import disk
+from kdstore.system import disk, host
 from kdstore.system.mapping import FileMap
 from kdstore.tree.build.budget import Budget
 from kdstore.tree.search.folds import totals_of
@@ -74,9 +73,9 @@ class SlotValues:
     def _in_file(self, pieces: Iterator[tuple[int, np.ndarray]], count: int) -> np.ndarray:
         with disk.explained(f"keep a copy of the column {self.name!r} in a temporary file"):
             try:
-                file = tempfile.TemporaryFile(dir=self._budget.folder, buffering=0)  # noqa: SIM115
+                file = host.temporary_file(self._budget.folder, buffering=0)
             except OSError:  # a reader may not be allowed to write beside the index
-                file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                file = host.temporary_file(buffering=0)
             with file:
                 for start, values in pieces:
                     disk.write(file.fileno(), np.ascontiguousarray(values), 8 * start)

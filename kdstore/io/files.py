@@ -16,6 +16,7 @@ from typing import IO, Any, NamedTuple
 from kdstore.errors import InputError, KDStoreError, from_os_error
 from kdstore.io.formats import compressed
 from kdstore.io.model import LineError, OpenFile, Part, ReadRequest, RowError
+from kdstore.system import host
 
 
 class FileFormat(NamedTuple):
@@ -174,9 +175,8 @@ def _holds_shapefile(path: str) -> bool:
 @contextmanager
 def _plain_copy(stream: IO[bytes]) -> Iterator[IO[bytes]]:
     import shutil
-    import tempfile
 
-    with tempfile.TemporaryFile() as copy:
+    with host.temporary_file() as copy:
         shutil.copyfileobj(stream, copy)
         copy.seek(0)
         with open(copy.fileno(), "rb", closefd=False) as file:  # astropy would update a file that is open for writing

@@ -6,7 +6,6 @@ the same as one that is present. The others read as zeros.
 
 import contextlib
 import os
-import tempfile
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -25,7 +24,7 @@ from kdstore.store.drafts import CHECKED_BYTES, CHECKSUMS, PAGE_CHECKSUMS
 from kdstore.store.gate import Gate
 from kdstore.store.groups import Group
 from kdstore.store.manifest import Entry
-from kdstore.system import disk
+from kdstore.system import disk, host
 
 REQUEST_BYTES, ROUND_BYTES = 1 << 20, 64 << 20  # at most
 SUMS_PER_PIECE = PAGE // 8
@@ -37,9 +36,9 @@ class Mirror:
         self._cache = caching and Cache(caching, xxh3_128_digest(commit.manifest))
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy one that is held
         with self._explained():
-            self._file = tempfile.TemporaryFile(dir=caching.folder if caching else None)  # noqa: SIM115
+            self._file = host.temporary_file(caching.folder if caching else None)
             weakref.finalize(self, self._file.close)
-            disk.truncate(self._file.fileno(), commit.end)
+            host.grow_sparsely(self._file.fileno(), commit.end)
 
     def _explained(self) -> contextlib.AbstractContextManager[None]:
         return disk.explained(f"keep a temporary copy of parts of {self._name}")

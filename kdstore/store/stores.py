@@ -93,7 +93,7 @@ class FileStore:
     def has_other_names(self) -> bool:
         """Whether it has hard links, which a new file would leave behind."""
         with disk.explained(f"read {self.path}"):
-            return os.stat(self.path).st_nlink > 1
+            return host.status(None, self.path).st_nlink > 1
 
     @contextlib.contextmanager
     def _opened(self, flags: int) -> Iterator[int]:
@@ -150,7 +150,7 @@ class FileStore:
         If the old one is pinned by its readers, `may_reuse` allows a commit inside that, which leaves its bytes there.
         """
         with self._new_file(state, drafts, sources) as (file, snapshot):
-            if not (overwrite and os.path.exists(self.path)):
+            if not (overwrite and host.exists(None, self.path)):
                 file.publish(overwrite=False)
                 return snapshot
             try:
@@ -158,6 +158,8 @@ class FileStore:
                     _publish_over(file, let_go)
             except OSError as error:
                 if not (may_reuse and _is_pinned(error)) or self.has_other_names:
+                    raise
+                if sources and access_of(file.descriptor) != access_of(self.path):  # its readers may not see these rows
                     raise
                 return self._commit_over(snapshot, timeout, error)
         return snapshot

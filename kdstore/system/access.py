@@ -6,6 +6,9 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kdstore.system import host
+from kdstore.system.dacl import Dacl
+
 _ACL = "system.posix_acl_access"
 _OWNER_BITS, _READ = 0o700, 0o4
 _ACL_VERSION_BYTES, _ENTRY = 4, struct.Struct("<HHI")  # an entry has a tag, three bits, and a user's or a group's id
@@ -18,6 +21,7 @@ class Access(NamedTuple):
     owner: int
     group: int
     attributes: dict[str, bytes]  # the extended ones that are the user's, and the ACL
+    dacl: Dacl | None = None  # which alone counts on Windows
 
     @property
     def acl(self) -> bytes | None:
@@ -29,13 +33,13 @@ class Access(NamedTuple):
         return 0 if self.acl else self.mode & self.mode >> 3 & 0o7
 
 
-PRIVATE = Access(0o600, -1, -1, {})
+PRIVATE = Access(0o600, -1, -1, {}, Dacl(()))
 
 
 def access_of(file: str | int) -> Access | None:
     """Return the access to a path or a descriptor, or None if there is no such file."""
     try:
-        status = os.stat(file)
+        status = os.stat(file) if isinstance(file, int) else host.status(None, file)
     except FileNotFoundError:
         return None
     attributes = {}
@@ -44,11 +48,26 @@ def access_of(file: str | int) -> Access | None:
             if name == _ACL or name.startswith("user."):
                 with contextlib.suppress(PermissionError):
                     attributes[name] = os.getxattr(file, name)
-    return Access(status.st_mode & 0o7777, status.st_uid, status.st_gid, attributes)
+    return Access(status.st_mode & 0o7777, status.st_uid, status.st_gid, attributes, host.dacl_of(file))
+
+
+def create(folder: int, name: str, replaced: Access | None, sources: Sequence[Access]) -> int:
+    """Open a new file, which lets nobody in too soon, before `pass_on` has settled its access."""
+    mode = 0o666
+    for limit in filter(None, [replaced, *sources]):
+        mode &= limit.mode | 0o600
+    return host.create_file(folder, name, mode, *_dacls(replaced, sources))
+
+
+def _dacls(replaced: Access | None, sources: Sequence[Access]) -> tuple[Dacl | None, list[Dacl]]:
+    return replaced.dacl if replaced else None, [source.dacl for source in sources if source.dacl]
 
 
 def pass_on(descriptor: int, usual_mode: int, replaced: Access | None, sources: Sequence[Access]) -> None:
     """Give a new file the access of the one that it replaces, or else `usual_mode`, less what `sources` deny."""
+    if not host.HAS_MODES:
+        host.restrict(descriptor, *_dacls(replaced, sources))
+        return
     limits = [replaced, *sources] if replaced else sources
     if not limits:
         return

@@ -13,7 +13,7 @@ from typing import IO
 
 from kdstore.errors import IndexLockedError, KDStoreError
 from kdstore.system import disk, host, lock, signals
-from kdstore.system.access import Access, access_of, pass_on
+from kdstore.system.access import Access, access_of, create, pass_on
 
 MAX_DRAFTS = 8  # of one file at a time. They are numbered, so that finding them needs no listing of the folder
 _LONGEST_STEM = 230  # bytes of a name that leave room for a suffix
@@ -39,7 +39,8 @@ class Place(contextlib.AbstractContextManager["Place"]):
     def names(self, name: str, file: str | int) -> bool:
         """Return whether `name` is a name of `file`, which is a path or a descriptor."""
         try:
-            return os.path.samestat(host.status(self.descriptor, name), os.stat(file))
+            other = os.stat(file) if isinstance(file, int) else host.status(None, file)
+            return os.path.samestat(host.status(self.descriptor, name), other)
         except OSError:
             return False
 
@@ -105,12 +106,10 @@ class NewFile(contextlib.AbstractContextManager["NewFile"]):
         return self._hold(f"/proc/self/fd/{self.descriptor}")
 
     def _open_draft(self) -> None:
-        mode = 0o666
-        for limit in filter(None, [access_of(self._place.path), *self._sources]):
-            mode &= limit.mode | 0o600
+        replaced = access_of(self._place.path)
         for name in self._place.drafts:
             with contextlib.suppress(FileExistsError):
-                self.descriptor = host.open_file(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode, self._place.descriptor)
+                self.descriptor = create(self._place.descriptor, name, replaced, self._sources)
                 # Until it is locked, another writer may take it for abandoned.
                 if self._hold(self._place.beside(name)) and self._place.names(name, self.descriptor):
                     self._draft = name
@@ -142,10 +141,7 @@ class NewFile(contextlib.AbstractContextManager["NewFile"]):
         )
 
     def _restrict(self) -> None:
-        if host.HAS_MODES:
-            pass_on(self.descriptor, self._usual_mode, access_of(self._place.path), self._sources)
-        else:
-            host.inherit_access(self.descriptor, self._place.path)
+        pass_on(self.descriptor, self._usual_mode, access_of(self._place.path), self._sources)
 
     def seal(self) -> None:
         """Make the contents durable."""

@@ -35,7 +35,7 @@ class FileLock:
             return False
         try:
             # The last holder may have put another file in its place.
-            return os.path.samestat(os.fstat(self.descriptor), os.stat(self._path))
+            return os.path.samestat(os.fstat(self.descriptor), host.status(None, self._path))
         except FileNotFoundError:
             return False
 

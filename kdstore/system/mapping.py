@@ -19,7 +19,9 @@ _shared: "weakref.WeakValueDictionary[tuple[int, ...], FileMap]" = weakref.WeakV
 
 def shared_map(descriptor: int, status: os.stat_result, start: int, stop: int) -> "FileMap":
     """Return the process's one map of that range, for scattered reads at first. It may have only so many maps."""
-    key = status.st_dev, status.st_ino, start, stop  # no other file can get the inode while the map lasts
+    if not host.HAS_LASTING_INODES:  # so the map might be another file's
+        return FileMap(descriptor, start, stop)
+    key = status.st_dev, status.st_ino, start, stop
     if (found := _shared.get(key)) is None:
         found = _shared[key] = FileMap(descriptor, start, stop)
         found.advise(RANDOM)

@@ -9,11 +9,16 @@ import os
 import signal
 import struct
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import IO, TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kdstore.system.dacl import Dacl
 
 PINS_MAPPED_FILES = False  # whether a file that anyone has mapped can be neither replaced nor truncated
 RENAMES_DURABLY = False  # whether a rename needs no sync of its folder afterwards
 HAS_MODES = True  # whether owners, groups and modes say who may use a file
+HAS_LASTING_INODES = True  # whether no other file can have the number of one that is mapped. On FAT, Windows's can
 EXPANDS_WILDCARDS = True  # whether the shell does
 STOPS: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 ALARMS: tuple[int, ...] = (signal.SIGALRM,)
@@ -34,19 +39,36 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 pread, pwrite, advise, at_fork = os.pread, os.pwrite, _libc.madvise, os.register_at_fork
 
 
-def open_file(path: str, flags: int, mode: int = 0o666, folder: int | None = None) -> int:
-    return os.open(path, flags | os.O_NONBLOCK, mode, dir_fd=folder)  # a named pipe must fail, not wait
+def open_file(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)  # a named pipe must fail, not wait
+
+
+def create_file(folder: int, name: str, mode: int, replaced: "Dacl | None", sources: Sequence["Dacl"]) -> int:
+    """Open a file that must be new. It allows no more than `mode` does, or on Windows, than `restrict` would."""
+    return os.open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode, dir_fd=folder)
+
+
+def temporary_file(folder: str | os.PathLike[str] | None = None, buffering: int = -1) -> IO[bytes]:
+    """Return a file that nobody else can open, and that vanishes even after a kill."""
+    import tempfile
+
+    return tempfile.TemporaryFile(dir=folder, buffering=buffering)
+
+
+def grow_sparsely(descriptor: int, size: int) -> None:
+    """Give an empty file a size, but no room on the disk until it is written to."""
+    os.ftruncate(descriptor, size)
 
 
 def open_folder(path: str) -> int:
     return os.open(path, os.O_RDONLY)
 
 
-def status(folder: int, name: str) -> os.stat_result:
+def status(folder: int | None, name: str) -> os.stat_result:
     return os.stat(name, dir_fd=folder)
 
 
-def exists(folder: int, name: str) -> bool:
+def exists(folder: int | None, name: str) -> bool:
     return os.access(name, os.F_OK, dir_fd=folder)
 
 
@@ -117,8 +139,13 @@ def has_other_readers(path: str) -> bool:
     return False
 
 
-def inherit_access(descriptor: int, replaced: str) -> None:
-    """Do nothing: `access` has modes and extended attributes to go by."""
+def dacl_of(file: str | int) -> "Dacl | None":
+    """Return Windows's list of who may use a path or a descriptor."""
+    return None
+
+
+def restrict(descriptor: int, replaced: "Dacl | None", sources: Sequence["Dacl"]) -> None:
+    """Give a new file the list of the one that it replaces, less what `sources` deny. Here `access` goes by modes."""
 
 
 def memory_limits() -> Iterator[tuple[str, int]]:

@@ -6,6 +6,7 @@ Files are opened through Win32, since Python's own `open` lets nobody rename or 
 import contextlib
 import ctypes
 import errno
+import functools
 import msvcrt
 import os
 import signal
@@ -13,16 +14,20 @@ import stat
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_size_t, c_uint64, c_void_p
 from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR
-from typing import Any
+from typing import IO, Any
+
+from kdstore.system import dacl
+from kdstore.system.dacl import Dacl
 
 assert sys.platform == "win32"  # which also tells mypy
 
 PINS_MAPPED_FILES = True
 RENAMES_DURABLY = True
 HAS_MODES = False
+HAS_LASTING_INODES = False
 EXPANDS_WILDCARDS = False
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
 ALARMS = ()
@@ -31,11 +36,14 @@ RANDOM, NORMAL, WILL_NEED, DONT_NEED = range(4)
 _READ, _WRITE, _WRITE_ACL = 0x8000_0000, 0x4000_0000, 0x4_0000
 _SHARE_ALL = 7
 _CREATE_NEW, _OPEN_EXISTING, _OPEN_ALWAYS = 1, 3, 4
-_MAY_BE_FOLDER, _DELETE_ON_CLOSE = 0x200_0000, 0x400_0000
+_TEMPORARY, _MAY_BE_FOLDER, _DELETE_ON_CLOSE = 0x100, 0x200_0000, 0x400_0000
 _REPLACE, _WRITE_THROUGH = 1, 8
 _AT_ONCE, _EXCLUSIVE = 1, 2
 _PAGE_READONLY, _MAP_READ, _ACL = 2, 4, 4
+_SET_SPARSE, _SIZE_INFO = 0x900C4, 6
+_OWN_TOKEN, _USER_INFO = -4, 1
 _IN_USE, _LOCKED, _END_OF_FILE = 32, 33, 38
+_NO_ACLS = (1, 50)  # the errors of a file system without them
 _FAILED = (None, 0, HANDLE(-1).value)
 _MOST_AT_ONCE = 1 << 30  # bytes, since counts have 32 bits
 # A lock bars reads and writes of its bytes, so ours lie past any file's end. HDF5 locks all bytes but the last.
@@ -49,6 +57,10 @@ _security = ctypes.WinDLL("advapi32", use_last_error=True)
 
 class _Position(ctypes.Structure):  # Win32's OVERLAPPED
     _fields_ = (("status", c_size_t * 2), ("offset", c_uint64), ("event", HANDLE))
+
+
+class _Attributes(ctypes.Structure):  # Win32's SECURITY_ATTRIBUTES
+    _fields_ = (("size", DWORD), ("descriptor", ctypes.c_char_p), ("is_inherited", BOOL))
 
 
 def _at(offset: int) -> Any:
@@ -73,6 +85,8 @@ _close = _declared(_kernel.CloseHandle, BOOL, HANDLE)
 _read = _declared(_kernel.ReadFile, BOOL, HANDLE, c_void_p, DWORD, c_void_p, c_void_p)
 _write = _declared(_kernel.WriteFile, BOOL, HANDLE, c_void_p, DWORD, c_void_p, c_void_p)
 _flush = _declared(_kernel.FlushFileBuffers, BOOL, HANDLE)
+_control = _declared(_kernel.DeviceIoControl, BOOL, HANDLE, DWORD, c_void_p, DWORD, c_void_p, DWORD, c_void_p, c_void_p)
+_set_info = _declared(_kernel.SetFileInformationByHandle, BOOL, HANDLE, DWORD, c_void_p, DWORD)
 _move = _declared(_kernel.MoveFileExW, BOOL, LPCWSTR, LPCWSTR, DWORD)
 _lock = _declared(_kernel.LockFileEx, BOOL, HANDLE, DWORD, DWORD, DWORD, DWORD, c_void_p)
 _unlock = _declared(_kernel.UnlockFileEx, BOOL, HANDLE, DWORD, DWORD, DWORD, c_void_p)
@@ -82,6 +96,9 @@ _unmap = _declared(_kernel.UnmapViewOfFile, BOOL, c_void_p)
 _prefetch = _declared(_kernel.PrefetchVirtualMemory, BOOL, HANDLE, c_size_t, c_void_p, DWORD)
 _page_out = _declared(_kernel.VirtualUnlock, BOOL, c_void_p, c_size_t)
 _get_acl = _declared(_security.GetFileSecurityW, BOOL, LPCWSTR, DWORD, c_void_p, DWORD, c_void_p)
+_get_own_acl = _declared(_security.GetKernelObjectSecurity, BOOL, HANDLE, DWORD, c_void_p, DWORD, c_void_p)
+_token_info = _declared(_security.GetTokenInformation, BOOL, HANDLE, DWORD, c_void_p, DWORD, c_void_p)
+_sid_length = _declared(_security.GetLengthSid, DWORD, c_void_p)
 _set_acl = _declared(_security.SetKernelObjectSecurity, BOOL, HANDLE, DWORD, c_void_p)
 _handle = msvcrt.get_osfhandle
 
@@ -96,16 +113,46 @@ def _path(folder: int | None, name: str) -> str:
     return f"\\\\?\\UNC{path[1:]}" if path.startswith("\\\\") else f"\\\\?\\{path}"
 
 
-def open_file(path: str, flags: int, mode: int = 0o666, folder: int | None = None) -> int:
-    path, access = _path(folder, path), _READ | (_WRITE if flags & os.O_RDWR else 0)
-    if os.path.isdir(path):  # of which Windows would only say that access is denied
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
-    arguments = path, access, _SHARE_ALL, None, _CREATE_NEW if flags & os.O_CREAT else _OPEN_EXISTING, 0, None
+def _open(path: str, access: int, sharing: int, how: int, flags: int = 0, acl: Dacl | None = None) -> int:
+    attributes = acl and ctypes.byref(_Attributes(ctypes.sizeof(_Attributes), acl.pack(), False))
+    arguments = path, access, sharing, attributes, how, flags, None
     for pause in _RENAME_PAUSES[:3]:  # a name is barred for the moment in which its file is replaced or removed
         with contextlib.suppress(PermissionError):
             return msvcrt.open_osfhandle(_create(*arguments), os.O_NOINHERIT)
         time.sleep(pause)
     return msvcrt.open_osfhandle(_create(*arguments), os.O_NOINHERIT)
+
+
+def open_file(path: str, flags: int) -> int:
+    if os.path.isdir(path := _path(None, path)):  # of which Windows would only say that access is denied
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+    return _open(path, _READ | (_WRITE if flags & os.O_RDWR else 0), _SHARE_ALL, _OPEN_EXISTING)
+
+
+def create_file(folder: int, name: str, mode: int, replaced: Dacl | None, sources: Sequence[Dacl]) -> int:
+    """Give the file its list from the start, since whoever had opened it before could go on reading."""
+    acl = None
+    if replaced or sources:
+        with temporary_file(_folders[folder]) as probe:
+            usual = dacl_of(probe.fileno())
+        if (wanted := dacl.narrowed(replaced or usual, sources, _makers())) and wanted != usual:
+            acl = wanted.protected()
+    return _open(_path(folder, name), _READ | _WRITE, _SHARE_ALL, _CREATE_NEW, acl=acl)
+
+
+def temporary_file(folder: str | os.PathLike[str] | None = None, buffering: int = -1) -> IO[bytes]:
+    """Share it with nobody. `tempfile` lets others read, and tries names for hours where an ACL forbids writing."""
+    import tempfile
+
+    path = _path(None, os.path.join(folder or tempfile.gettempdir(), f".kdstore-{os.urandom(8).hex()}"))
+    return open(_open(path, _READ | _WRITE, 0, _CREATE_NEW, _TEMPORARY | _DELETE_ON_CLOSE), "w+b", buffering)
+
+
+def grow_sparsely(descriptor: int, size: int) -> None:
+    """Set the end directly: `os.ftruncate` would write zeros up to it."""
+    with contextlib.suppress(OSError):  # FAT has no sparse files
+        _control(_handle(descriptor), _SET_SPARSE, None, 0, None, 0, ctypes.byref(DWORD()), None)
+    _set_info(_handle(descriptor), _SIZE_INFO, ctypes.byref(c_uint64(size)), 8)
 
 
 def open_folder(path: str) -> int:
@@ -139,11 +186,11 @@ def pwrite(descriptor: int, data: Any, offset: int) -> int:
     return done.value
 
 
-def status(folder: int, name: str) -> os.stat_result:
+def status(folder: int | None, name: str) -> os.stat_result:
     return os.stat(_path(folder, name))
 
 
-def exists(folder: int, name: str) -> bool:
+def exists(folder: int | None, name: str) -> bool:
     return os.path.exists(_path(folder, name))
 
 
@@ -224,19 +271,24 @@ def close_lock(descriptor: int) -> None:
 @contextlib.contextmanager
 def keeping_writers_out(path: str) -> Iterator[None]:
     """Hold a marker that `try_lock` respects. It is shared with nobody, and vanishes even after a kill."""
-    handle = _create(_marker(path), _READ | _WRITE, 0, None, _OPEN_ALWAYS, _DELETE_ON_CLOSE, None)
+    marker = _open(_marker(path), _READ | _WRITE, 0, _OPEN_ALWAYS, _DELETE_ON_CLOSE)
     try:
         yield
     finally:
-        _close(handle)
+        os.close(marker)
 
 
 class _Pin:
     """Stands for this process's maps of one file. Its shared lock tells writers not to try to replace that."""
 
     def __init__(self, descriptor: int) -> None:
-        self.handle = handle = _reopen(_handle(descriptor), _READ, _SHARE_ALL, 0)
-        self.last_steps: list[Callable[[], object]] = [lambda: _close(handle)]
+        self.last_steps: list[Callable[[], object]] = []
+        try:
+            self.handle = _reopen(_handle(descriptor), _READ, _SHARE_ALL, 0)
+            self.last_steps.append(functools.partial(_close, self.handle))
+        except PermissionError:  # a temporary file can't be opened twice
+            self.handle = _handle(copy := os.dup(descriptor))
+            self.last_steps.append(functools.partial(os.close, copy))
         weakref.finalize(self, _run, self.last_steps).atexit = False
         self.announce()
 
@@ -280,7 +332,7 @@ def advise(address: int, size: int, advice: int) -> None:
 
 
 def has_other_readers(path: str) -> bool:
-    if (pin := _pins.get(_identity(path))) is None:
+    if (pin := _pins.get(_identity(_path(None, path)))) is None:
         return False
     with contextlib.suppress(OSError):
         _unlock(pin.handle, 0, 1, 0, _at(_READERS_BYTE))
@@ -292,16 +344,35 @@ def has_other_readers(path: str) -> bool:
         pin.announce()
 
 
-def inherit_access(descriptor: int, replaced: str) -> None:
-    """Give a new file the ACL of the one that it replaces, if there is one and the file system has ACLs."""
-    acl, needed = ctypes.create_string_buffer(1 << 17), DWORD()  # an ACL has at most 64 KiB
-    with contextlib.suppress(OSError):
-        _get_acl(_path(None, replaced), _ACL, acl, len(acl), ctypes.byref(needed))
-        handle = _reopen(_handle(descriptor), _WRITE_ACL, _SHARE_ALL, 0)
-        try:
-            _set_acl(handle, _ACL, acl)
-        finally:
-            _close(handle)
+@functools.cache
+def _makers() -> tuple[bytes, ...]:
+    """Return the names under which this process keeps access to its files. A server may know it only as the owner."""
+    user = (c_void_p * 32)()  # which starts with the address of the name
+    _token_info(_OWN_TOKEN, _USER_INFO, user, ctypes.sizeof(user), ctypes.byref(DWORD()))
+    return ctypes.string_at(user[0] or 0, _sid_length(user[0])), dacl.OWNER
+
+
+def dacl_of(file: str | int) -> Dacl | None:
+    found = ctypes.create_string_buffer(1 << 17)  # a list has at most 64 KiB
+    get, source = (_get_own_acl, _handle(file)) if isinstance(file, int) else (_get_acl, _path(None, file))
+    try:
+        get(source, _ACL, found, len(found), ctypes.byref(DWORD()))
+    except OSError as error:
+        return None if error.winerror in _NO_ACLS else dacl.granting_all(_makers())
+    return dacl.unpack(found.raw)
+
+
+def restrict(descriptor: int, replaced: Dacl | None, sources: Sequence[Dacl]) -> None:
+    if not (replaced or sources):
+        return
+    own = dacl_of(descriptor)
+    if (wanted := dacl.narrowed(replaced or own, sources, _makers())) and wanted != own:
+        with contextlib.suppress(OSError):  # a share may forbid it, and then the list from `create_file` stands
+            handle = _reopen(_handle(descriptor), _WRITE_ACL, _SHARE_ALL, 0)
+            try:
+                _set_acl(handle, _ACL, wanted.pack())
+            finally:
+                _close(handle)
 
 
 def at_fork(**_: Callable[[], object]) -> None:

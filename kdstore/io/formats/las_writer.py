@@ -1,7 +1,6 @@
 """Writes points as LAS or LAZ."""
 
 import logging
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import IO, Any
@@ -20,6 +19,7 @@ from kdstore.io.formats.las_library import load_laspy
 from kdstore.io.las_facts import Facts
 from kdstore.io.layout import plane_axes
 from kdstore.io.model import About, OutputFile
+from kdstore.system import host
 
 _note = logging.getLogger("kdstore.files").info
 _DEGREE_DECIMALS, _LENGTH_DECIMALS = 7, 3  # the least that a new grid has: about a centimetre, and a millimetre
@@ -45,7 +45,7 @@ def write(tables: Iterable[pa.Table], output: OutputFile) -> None:
     with ExitStack() as stack:
         tables, grids = _found(tables, axes[0], output), facts["grids"]
         if None in grids:
-            spool = stack.enter_context(tempfile.TemporaryFile(dir=output.path.parent))
+            spool = stack.enter_context(host.temporary_file(output.path.parent))
             chosen, tables = _surveyed(tables, axes, about.layout.space == "earth", spool, output.schema)
             grids = [own or new for own, new in zip(grids, chosen, strict=True)]
         for axis, column in enumerate(axes):

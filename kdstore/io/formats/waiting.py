@@ -1,7 +1,6 @@
 """Columns that wait in a temporary file, for a format whose header tells how many rows follow and how wide."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
@@ -13,6 +12,7 @@ from kdstore.common.arrow import is_text, whole
 from kdstore.common.messages import show
 from kdstore.errors import InputError
 from kdstore.io.model import spans
+from kdstore.system import host
 
 _PIECE_BYTES = 16 << 20
 # Every cell of text is padded to the longest. Names and remarks grow about tenfold by that, and small files may grow
@@ -52,7 +52,7 @@ class WaitingColumn:
 
 @contextlib.contextmanager
 def waiting(tables: Iterable[pa.Table], schema: pa.Schema, beside: Path) -> Iterator[list[WaitingColumn]]:
-    with tempfile.TemporaryFile(dir=beside.parent) as file:  # which has no name, so not even a kill leaves it behind
+    with host.temporary_file(beside.parent) as file:
         columns = [WaitingColumn(field, file) for field in schema]
         for table in tables:
             for column, values in zip(columns, table.columns, strict=True):

@@ -2,7 +2,6 @@
 
 import bisect
 import os
-import tempfile
 from collections.abc import Callable
 from typing import IO, Any
 
@@ -42,7 +41,7 @@ class Shelf:
     @property
     def _descriptor(self) -> int:
         if self._file is None:
-            self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
+            self._file = host.temporary_file(self._folder, buffering=0)
         return self._file.fileno()
 
     def put(self, value: Any) -> Ticket:
