@@ -23,6 +23,7 @@ REASONS = {
         "outputs::a_kill_leaves_*",
     ],
     "runs the examples in bash": ["docs::the_examples_run_as_shown", "docs::a_wrong_example_is_caught"],
+    "needs JITLink, which llvmlite has only there": ["targets::arm_gets_the_linker_*"],
     "needs a pseudo-terminal": ["cli_process::a_terminal_*"],
     "sets a limit with setrlimit": [
         "crashes::a_file_size_limit_*",

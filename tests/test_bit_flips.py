@@ -70,6 +70,11 @@ def after(change):
     return call
 
 
+def saved(index):
+    index.save(copy := f"{index.path}.saved", overwrite=True)
+    return [everything(records) for records in kdstore.open(copy).iter_records()]
+
+
 def calls_for(index):
     """Return {name: call}. Those that read little come first, since they show what the others would hide."""
     axes, is_flat = index.info()["coords"], index.layout.space == "flat"
@@ -108,7 +113,7 @@ def calls_for(index):
         "update": after(lambda index: index.update({"number": 5}, where="id < 200")),
         "store": after(lambda index: index.cluster(radius / 4, store="cluster")),
         "rebalance": after(lambda index: index.rebalance()),
-        "save": after(lambda index: index.save(index.path, overwrite=True)),
+        "save": saved,
     }
 
 

@@ -115,8 +115,9 @@ class History(RuleBasedStateMachine):
     def rebalance(self):
         self.index.rebalance()
         info = self.index.info()
-        assert (info["segments"], info["deleted"], info["rebalance_would_help"]) == (min(len(self.rows), 1), 0, False)
-        assert info["dead_bytes"] == 0 or (host.PINS_MAPPED_FILES and self.reader)
+        assert (info["segments"], info["deleted"]) == (min(len(self.rows), 1), 0)
+        if not (host.PINS_MAPPED_FILES and self.reader):  # who keeps the old contents in the file
+            assert (info["dead_bytes"], info["rebalance_would_help"]) == (0, False)
 
     @rule(auto=st.booleans(), memory=st.sampled_from([16_000, "1GB"]))
     def reopen(self, auto, memory):

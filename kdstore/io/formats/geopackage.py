@@ -75,7 +75,10 @@ class _Draft(contextlib.ExitStack):
         self._named = self.enter_context(contextlib.ExitStack())
         with signals.deferred():
             is_plain = pyogrio.util.vsi_path(beside := os.path.abspath(beside)) == beside
-            folder = tempfile.TemporaryDirectory(prefix=".kdstore-", dir=beside if is_plain else None)
+            # On Windows, older Pythons make it no more private than its parent, so it goes in the user's own.
+            folder = tempfile.TemporaryDirectory(
+                prefix=".kdstore-", dir=beside if is_plain and host.HAS_MODES else None
+            )
             self.path = os.path.join(self._named.enter_context(folder), "draft.gpkg")
         # A journal on disk would need the folder.
         option = "OGR_SQLITE_JOURNAL"
