@@ -211,8 +211,16 @@ def test_a_power_cut_at_any_step_leaves_the_old_state_or_the_new(change, path):
             index.verify()
 
 
+@pytest.fixture
+def quick_collections():
+    """Keep the garbage collector from going through all that earlier tests have loaded, at every step."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.mark.parametrize("failure", ["full disk", "Ctrl-C"])
-def test_a_failure_at_any_step_changes_nothing(change, path, failure):
+def test_a_failure_at_any_step_changes_nothing(quick_collections, change, path, failure):
     original = path.read_bytes() if path.exists() else None
     old, new = change.before, dict(change.after)
     for failing in itertools.count():
