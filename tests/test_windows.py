@@ -269,6 +269,13 @@ def test_a_private_index_stays_private_and_its_drafts_are_from_the_start(public_
     assert set(seen) == {False} and not is_public(path) and not os.path.samestat(before, path.stat())
 
 
+@only_windows
+def test_the_cache_for_urls_is_private(public_folder, index, path):
+    kdstore.open(path.as_uri(), cache=path.parent).verify()
+
+    assert [is_public(file) for file in path.parent.glob("kdstore-cache-*")] == [False, False]
+
+
 def test_private_rows_are_not_committed_inside_a_file_that_others_may_read(public_folder, index, path):
     private = path.with_name("private.h5")
     kdstore.build(private, labelled(range(7))).close()

@@ -14,7 +14,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from xxhash import xxh3_64_digest
 
 from kdstore.remote.address import Caching
-from kdstore.system import disk
+from kdstore.system import access, disk
+from kdstore.system.files import Place
 
 FILE_NAME = "kdstore-cache-1.sqlite"
 PATIENCE = 10.0  # seconds to wait for another process
@@ -27,6 +28,12 @@ _SCHEMA = f"""
     CREATE TABLE IF NOT EXISTS pieces (owner BLOB, start INTEGER, checksum BLOB, data BLOB, UNIQUE (owner, start));
 """
 _log = logging.getLogger("kdstore.remote")
+
+
+def _create_privately(path: str) -> None:
+    if not os.path.exists(path):
+        with Place(path) as place, contextlib.suppress(FileExistsError):
+            os.close(access.create(place.descriptor, place.name, None, [access.PRIVATE]))
 
 
 class Cache:
@@ -50,11 +57,13 @@ class Cache:
     @contextlib.contextmanager
     def _connected(self, begin: str) -> Iterator[sqlite3.Connection]:
         """Run a transaction. A connection that was kept could cross a fork."""
-        with contextlib.suppress(FileExistsError):  # the data may be private
-            os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        _create_privately(self._path)
         with contextlib.closing(sqlite3.connect(self._path, PATIENCE, isolation_level=None)) as database:
             if not database.execute("SELECT 1 FROM sqlite_master").fetchall():
                 database.executescript(_SCHEMA)
+            # On Windows, a journal that SQLite made would be as open as its folder. So it keeps using ours.
+            _create_privately(f"{self._path}-journal")
+            database.execute("PRAGMA journal_mode = TRUNCATE")
             database.execute("PRAGMA synchronous = OFF")  # what a power cut spoils fails its checksum
             database.execute(begin)
             yield database
