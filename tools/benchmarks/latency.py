@@ -15,6 +15,10 @@ from benchmarks import inputs, peers
 from benchmarks.harness import run_script, timed
 
 
+def best(job):
+    return min(timed(job)[0] for _ in range(5))
+
+
 def small_calls(bench):
     """A Python loop of calls. Peers get the 2-D queries that they need, made beforehand."""
     if not bench.wants("small calls"):
@@ -52,7 +56,7 @@ def upkeep(bench):
         return
     points = inputs.uniform(bench.size(5_000_000), 3)
     index, ids = bench.stored(points), np.random.default_rng(0).integers(len(points), size=len(points) // 10)
-    building = min(timed(lambda: bench.stored(points, "again.h5"))[0] for _ in range(3))
+    building = best(lambda: bench.stored(points, "again.h5"))
     for name, job in {
         "verify": index.verify,
         "save": lambda: index.save(bench.folder / "copy.h5", overwrite=True),
@@ -60,7 +64,7 @@ def upkeep(bench):
         "get a tenth of the points": lambda: np.testing.assert_equal(index.get(ids).points[-1], points[ids[-1]]),
         "iter_records, with points": lambda: [len(rows.points) for rows in index.iter_records()],
     }.items():
-        bench.figure(f"{name}, 5M points", min(timed(job)[0] for _ in range(2)) / building, "x a build's time")
+        bench.figure(f"{name}, 5M points", best(job) / building, "x a build's time")
 
 
 def other_forms(bench):
@@ -69,9 +73,6 @@ def other_forms(bench):
         return
     points, queries = inputs.uniform(bench.size(1_000_000), 3), inputs.uniform(bench.size(200_000), 3, seed=1)
     index = bench.stored(points)
-
-    def best(job):
-        return min(timed(job)[0] for _ in range(4))
 
     def size(result):
         return len(result) if isinstance(result, kdstore.Pairs) else result.ids.size
