@@ -15,6 +15,12 @@ from kdstore.results import Pairs
 from kdstore.scipy import arguments, containers, counting
 
 
+def _read_only(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.setflags(write=False)
+    return view
+
+
 class cKDTree:
     """`scipy.spatial.cKDTree`, on an index in memory. `open` wraps a stored one.
 
@@ -40,7 +46,7 @@ class cKDTree:
         if points.ndim != 2:
             raise InputError(f"data must have the shape (n, m), for n points in m dimensions, not {points.shape}")
         leafsize = int(options.number("leafsize", leafsize, 1))
-        self.data = np.array(points, order="C", copy=True if copy_data else None)
+        self.data = _read_only(np.array(points, order="C", copy=True if copy_data else None))
         lengths = None if boxsize is None else arguments.box(boxsize, self.data)
         try:
             index = kdstore.build(None, points, space="flat", period=arguments.period(lengths), workers=workers)
@@ -51,7 +57,8 @@ class cKDTree:
 
     def _hold(self, index: Index, leafsize: int, boxsize: np.ndarray | None, workers: int) -> None:
         self._index, self._workers = index, workers
-        self.n, self.m, self.leafsize, self.boxsize = index.next_id, index.dim, leafsize, boxsize
+        self._n, self._m, self._leafsize = index.next_id, index.dim, leafsize
+        self.boxsize = None if boxsize is None else _read_only(boxsize)
 
     @classmethod
     def open(cls, path: Path, *, workers: int = 1) -> Self:
@@ -79,31 +86,47 @@ class cKDTree:
         is_stored = self._index.path is not None
         return {name: value for name, value in vars(self).items() if not (is_stored and name in ("data", "indices"))}
 
+    @property
+    def n(self) -> int:
+        return self._n
+
+    @property
+    def m(self) -> int:
+        return self._m
+
+    @property
+    def leafsize(self) -> int:
+        return self._leafsize
+
     @functools.cached_property
     def data(self) -> np.ndarray:
         """The points, by row number. A stored tree reads them at the first use."""
         points = np.full((self.n, self.m), np.nan)
         for rows in self._index.iter_records():
             points[rows.ids] = rows.points
-        return points
+        return _read_only(points)
 
     @functools.cached_property
     def mins(self) -> np.ndarray:
-        return np.nan_to_num(self._index.bounds[0])
+        return _read_only(np.nan_to_num(self._index.bounds[0]))
 
     @functools.cached_property
     def maxes(self) -> np.ndarray:
-        return np.nan_to_num(self._index.bounds[1])
+        return _read_only(np.nan_to_num(self._index.bounds[1]))
 
     @functools.cached_property
     def indices(self) -> np.ndarray:
         """The row numbers, leaf by leaf."""
         leaves = (node.ids for node in self._index.nodes() if node.ids is not None)
-        return np.concatenate([np.empty(0, np.intp), *leaves])
+        return _read_only(np.concatenate([np.empty(0, np.intp), *leaves]))
 
-    @functools.cached_property
+    @property
     def size(self) -> int:
         """The number of nodes."""
+        return self._size
+
+    @functools.cached_property
+    def _size(self) -> int:
         return sum(1 for _ in self._index.nodes())
 
     @property
