@@ -26,7 +26,7 @@ def container(tmp_path, monkeypatch):
             file.write_text(f"{content}\n")
 
     monkeypatch.setattr(cgroups, "PROC", str(tmp_path))
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(os, "process_cpu_count", lambda: 64)
     cgroups.cpu_quota.cache_clear()
     yield enter
     cgroups.cpu_quota.cache_clear()

@@ -106,7 +106,7 @@ def test_self_nearest_comes_in_pieces_that_cover_every_point(rng):
 
     pieces, whole = list(index.iter_self_nearest(150)), index.self_nearest(150)
     assert len(pieces) > index.info()["segments"]
-    assert all(map(np.array_equal, joined(pieces), (*whole, whole.query_ids)))
+    assert all(map(np.array_equal, joined(pieces), (*whole, whole.query_ids), strict=True))
 
 
 def test_iter_nearest_reads_chunks_lazily_and_bounds_its_pieces(rng, monkeypatch):

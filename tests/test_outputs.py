@@ -85,7 +85,7 @@ def set_acl(name, *, user, group, others, attribute=ACL):
     acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
     try:
         os.setxattr(name, attribute, acl)
-    except (AttributeError, OSError):
+    except AttributeError, OSError:
         pytest.skip("needs POSIX ACLs")
     return acl
 

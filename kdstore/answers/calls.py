@@ -124,7 +124,7 @@ class Answers(Searches, Changes):
     def count_pairs(
         self,
         edges: Any,
-        other: "Searches | None" = None,
+        other: Searches | None = None,
         *,
         weights: Any = None,
         p: float = 2,

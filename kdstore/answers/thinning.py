@@ -27,7 +27,7 @@ def thin(view: View, radius: Any, p: Any, where: Any, workers: Any, tell: Tell) 
     ball = regions_of(centre, centre, np.array([space.distance("radius", radius)]))
     # The kernel closes slots in these as it goes, and leaves just those that are kept.
     masks = [own.copy() for own in Selection(view, where, options.worker_count(workers)).masks()]
-    whole = flattened(view, Scope(view.segments, list(map(Segment.tree, view.segments, masks)), view.live))
+    whole = flattened(view, Scope(view.segments, list(map(Segment.tree, view.segments, masks, strict=True)), view.live))
     whole.expect(view.live, 0)
     onwards = {segment: whole.only(range(number, len(masks))) for number, segment in enumerate(view.segments)}
     done = 0

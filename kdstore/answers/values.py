@@ -33,7 +33,7 @@ class SlotValues:
         self.looked_up = 0  # values that callers have read one by one instead
 
     @classmethod
-    def of(cls, view: View, column: Any, purpose: str, budget: Budget) -> "SlotValues":
+    def of(cls, view: View, column: Any, purpose: str, budget: Budget) -> SlotValues:
         if not isinstance(column, str):
             raise InputError(f"{purpose} needs the name of a column, not {show(column)}; update can store one")
         name = number_column(view, column, purpose)

@@ -22,7 +22,7 @@ class Writer:
         return self._process != os.getpid()
 
     @contextlib.contextmanager
-    def turn(self, timeout: float) -> Iterator["Writer"]:
+    def turn(self, timeout: float) -> Iterator[Writer]:
         if not self._lock.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
             raise IndexLockedError(f"another thread has been writing to this index for over {timeout:g} s")
         try:

@@ -1,7 +1,5 @@
 """The commands that answer about neighbourhoods: aggregate, density, shape, count-pairs, cluster and thin."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any

@@ -27,7 +27,7 @@ class Parsed(click.ParamType):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
             return self._parse(value) if isinstance(value, str) else value
-        except (ValueError, OverflowError):
+        except ValueError, OverflowError:
             self.fail(f"{show(value)} must be {self._needed}", param, ctx)
 
 

@@ -22,7 +22,7 @@ def _holds_points(path: str, coords: str | None, text: io.TextOptions) -> bool:
     """Return whether a file is no index, not even a damaged one, and could be read as points."""
     try:
         kdstore.open(path).close()
-    except (kdstore.CorruptIndexError, OSError):
+    except kdstore.CorruptIndexError, OSError:
         pass
     except kdstore.FormatError:
         with suppress(kdstore.KDStoreError):

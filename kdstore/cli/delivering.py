@@ -1,7 +1,5 @@
 """Whom an answer about neighbourhoods is for, and where it goes: queries or stored points, to a table or the index."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,5 @@
 """Results on their way out: as tables, and in order if asked."""
 
-from __future__ import annotations
-
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The queries of a command, from --point or --from: read a chunk at a time, and joined to their answers."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple

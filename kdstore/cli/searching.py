@@ -1,7 +1,5 @@
 """The commands that search: nearest, within, box and pairs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 

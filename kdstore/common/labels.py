@@ -4,7 +4,7 @@ Nothing here imports pandas. If nobody else has, no value can be one of its obje
 """
 
 import sys
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,8 +14,7 @@ from kdstore.errors import InputError
 if TYPE_CHECKING:
     import pandas as pd
 
-Labels: TypeAlias = "pd.Index"
-Value = TypeVar("Value")
+type Labels = pd.Index
 _NEVER_PANDAS = frozenset([np.ndarray, dict, list, tuple, float, int, str, type(None)])
 
 
@@ -40,7 +39,7 @@ def are_positions(labels: Labels, start: int = 0) -> bool:
     return not len(labels) or (is_whole and np.array_equal(labels, np.arange(start, start + len(labels))))
 
 
-def aligned(value: Value, labels: "Labels | None", what: str, to: str = "the points") -> Value:
+def aligned[Value](value: Value, labels: "Labels | None", what: str, to: str = "the points") -> Value:
     """Return `value` with its rows in the order of `labels`. What has no labels of its own is returned as it is.
 
     `labels` is None if the other side has none. Errors call the two sides `what` and, in the plural, `to`.

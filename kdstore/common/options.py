@@ -84,7 +84,7 @@ def id_array(ids: Any) -> np.ndarray:
         return np.arange(ids.start, ids.stop, ids.step) if ids else np.empty(0, np.int64)
     try:
         array = np.asarray(sorted(ids) if isinstance(ids, set | frozenset) else ids)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         array = np.array(None)
     if array.dtype == bool and array.size:
         raise InputError("ids must be integers, not booleans; to use a mask, pass np.flatnonzero(mask)")

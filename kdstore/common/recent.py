@@ -1,13 +1,9 @@
 """Keeps the last few of some large things. For many small ones, see `memo`."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
-
-Key = TypeVar("Key")
-Value = TypeVar("Value")
 
 
-class Recent(Generic[Key, Value]):
+class Recent[Key, Value]:
     """Threads may share one without a lock. At worst, two of them make the same value."""
 
     def __init__(self, most: int) -> None:

@@ -32,7 +32,7 @@ def blocks_of(points: Any) -> list[Block]:
 
 def numbered(parts: list[Delayed], lengths: Any) -> list[Block]:
     edges = np.cumsum([0, *lengths]).tolist()
-    return list(map(Block, parts, edges, edges[1:]))
+    return list(map(Block, parts, edges[:-1], edges[1:], strict=True))
 
 
 def with_known_chunks(array: da.Array) -> da.Array:

@@ -62,7 +62,7 @@ class JoinFilter:
                 elif _is_text(other):
                     self._partners[own.name].append(Column("", TEXT))
 
-    def on(self, column: Callable[[str], QueryColumn], name_row: RowNamer) -> "Conditions":
+    def on(self, column: Callable[[str], QueryColumn], name_row: RowNamer) -> Conditions:
         """Return the conditions of some queries, given a way to get their columns."""
         return Conditions(self, {name: self._typed(name, column(name), name_row) for name in self._partners})
 

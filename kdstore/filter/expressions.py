@@ -195,7 +195,7 @@ def _compare_times(function: str, sides: list[pa.Array]) -> pa.Array:
 def _compare_numbers(function: str, sides: list[pa.Array]) -> pa.Array:
     """Compare columns that may have no common type: as float64, and where that ties, by what it rounded off."""
     rounded = [side.cast(pa.float64(), safe=False) for side in sides]
-    remainders = list(map(_rounded_off, sides, rounded))
+    remainders = list(map(_rounded_off, sides, rounded, strict=True))
     return pc.if_else(pc.equal(*rounded), pc.call_function(function, remainders), pc.call_function(function, rounded))
 
 

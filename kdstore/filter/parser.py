@@ -39,21 +39,21 @@ class Members(NamedTuple):
 class Comparison(NamedTuple):
     """`in` and `not in` are "==" and "!=" with `Members` on the right."""
 
-    left: "Term"
+    left: Term
     operator: str
-    right: "Term"
+    right: Term
 
 
 class Not(NamedTuple):
-    term: "Term"
+    term: Term
 
 
 class AllOf(NamedTuple):
-    terms: tuple["Term", ...]
+    terms: tuple[Term, ...]
 
 
 class AnyOf(NamedTuple):
-    terms: tuple["Term", ...]
+    terms: tuple[Term, ...]
 
 
 Term = Name | Constant | Members | Comparison | Not | AllOf | AnyOf

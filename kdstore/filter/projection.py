@@ -70,7 +70,7 @@ class _ProjectedSpace:
             dim=fixed_dim(len(kept)), period=period, scaled=Fixed(bool((scale != 1).any())), scale=scale
         )
 
-    def require_same(self, other: "_ProjectedSpace") -> None:
+    def require_same(self, other: _ProjectedSpace) -> None:
         self.whole.require_same(other.whole)
 
 
@@ -147,7 +147,7 @@ def without_ignored(view: View, points: np.ndarray) -> np.ndarray:
 
 def masked_scope(view: View, masks: Sequence[np.ndarray]) -> Scope:
     """Return the view's trees with just the slots in each segment's `masks`."""
-    trees = list(map(Segment.masked_tree, view.segments, masks))
+    trees = list(map(Segment.masked_tree, view.segments, masks, strict=True))
     return flattened(view, Scope(view.segments, trees, sum(map(count_open, masks))))
 
 

@@ -33,7 +33,7 @@ class Meaning(NamedTuple):
         units = zip(coordinates, self.units if space == "flat" else ["deg", "deg"], strict=False)
         return {**self.column_units, **{name: unit for name, unit in units if unit}}
 
-    def joined(self, new: "Meaning") -> "Meaning":
+    def joined(self, new: Meaning) -> Meaning:
         """Return the meaning of these points and some `new` ones, once those are in our units."""
         crs, units = common_system(self.crs, new.crs), [self.unit(axis) or own for axis, own in enumerate(new.units)]
         for name in self.column_units.keys() & new.column_units.keys():

@@ -4,8 +4,6 @@ An input is a sequence of parts: arrays, tables or files. A part that has named 
 batches, and each batch becomes one or more chunks once its coordinates are picked and checked.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path

@@ -20,7 +20,7 @@ class Source:
         chunks: Iterable[Chunk],
         rows: int | None = None,
         single: bool = False,
-        labels: "Labels | None" = None,
+        labels: Labels | None = None,
         dropped: Collection[str] = (),
         meaning: Callable[[], Meaning] = Meaning,
     ) -> None:
@@ -40,13 +40,13 @@ class Source:
         """What the points mean, by all that has been read so far."""
         return self._meaning()
 
-    def mapped(self, change: Callable[[Iterator[Chunk]], Iterator[Chunk]]) -> "Source":
+    def mapped(self, change: Callable[[Iterator[Chunk]], Iterator[Chunk]]) -> Source:
         """Return this source with its chunks passed through `change`."""
         return Source(
             self.layout, change(self._chunks), self.rows, self.single, self.labels, self._dropped, self._meaning
         )
 
     @classmethod
-    def of(cls, layout: Layout, chunk: Chunk) -> "Source":
+    def of(cls, layout: Layout, chunk: Chunk) -> Source:
         """Wrap a chunk that was read for `layout`. Errors about its rows still name their file and line."""
         return cls(layout, (chunk,), len(chunk.points))

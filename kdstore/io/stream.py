@@ -129,7 +129,7 @@ class _Opened(NamedTuple):
     path: str  # empty unless it is read from a named file
     rows: int | None
     single: bool
-    labels: "Labels | None"
+    labels: Labels | None
 
 
 class _Reader:
@@ -189,7 +189,7 @@ class _Reader:
 
             check_exist(filter(is_path, listed))
 
-    def _joined_labels(self, layout: Layout) -> "Labels | None":
+    def _joined_labels(self, layout: Layout) -> Labels | None:
         """Return the labels of all the parts, if each has some and they can be seen beforehand."""
         if self._is_iterator:
             return None

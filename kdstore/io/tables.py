@@ -66,7 +66,7 @@ def table_part(table: Any, chunk_bytes: int) -> TablePart:
     return TablePart(list(columns), batches, rows, single=single, units=units, frames=turned_frames(given, columns))
 
 
-def row_labels(points: Any, coordinates: Collection[str]) -> "Labels | None":
+def row_labels(points: Any, coordinates: Collection[str]) -> Labels | None:
     """Return the labels of a DataFrame or GeoSeries, or of the first coordinate in a dict of Series."""
     if not isinstance(points, Mapping):
         is_geometry = is_pandas(points, "Series") and points.dtype.name == "geometry"

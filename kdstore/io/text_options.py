@@ -29,7 +29,7 @@ class TextOptions(NamedTuple):
     skip_rows: int | None = None
     missing: str | Sequence[str | float] | None = None  # spellings of a missing value
 
-    def checked(self) -> "TextOptions":
+    def checked(self) -> TextOptions:
         """Return the options with characters for words such as "tab", and `missing` as a tuple of text."""
         if not isinstance(self.encoding, str | None):
             raise InputError(f'encoding must be a name such as "cp1252", not {show(self.encoding)}')

@@ -21,7 +21,7 @@ from kdstore.view import View
 _TURN = np.linspace(0, 2 * np.pi, 361)
 
 
-def chart_for(view: View, axes: Any) -> "Chart":
+def chart_for(view: View, axes: Any) -> Chart:
     space = view.space
     shown = None if axes is None else _shown(view, axes)
     if isinstance(space, Sphere):

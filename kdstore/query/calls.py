@@ -14,7 +14,7 @@ They share these arguments:
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, SupportsFloat, TypeVar
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import numpy as np
 
@@ -36,7 +36,6 @@ if TYPE_CHECKING:
 
 Distance = float | str | SupportsFloat  # a string such as "25km", or a quantity, if the index has a unit
 Axes = Sequence[str | int] | str | None
-Result = TypeVar("Result", bound=Records)
 
 
 class Searches(Handle):
@@ -353,7 +352,7 @@ class Searches(Handle):
         return _in_pieces(scan(self._view, where))
 
 
-def _in_pieces(results: Iterable[Result], queries: QueryTable | None = None) -> Iterator[Result]:
+def _in_pieces[Result: Records](results: Iterable[Result], queries: QueryTable | None = None) -> Iterator[Result]:
     """Cut results that are bounded in hits into pieces that are bounded in bytes, whichever columns are read."""
     return (piece for result in results for piece in result._asked_by(queries).pieces())
 

@@ -43,10 +43,10 @@ class Address:
         has_lost = self.has_lost_secrets or (self.name, public) != (self.url, self.storage_options)
         return Address, (self.name, public, self.caching, has_lost)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Address":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Address:
         return self
 
-    def child(self, name: str) -> "Address":
+    def child(self, name: str) -> Address:
         """Return the address of a file in this folder. A query string goes with it."""
         links = chain_of(self.url)
         first = next(number for number, link in enumerate(links) if "://" in link)

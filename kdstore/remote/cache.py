@@ -58,7 +58,7 @@ class Cache:
     def _connected(self, begin: str) -> Iterator[sqlite3.Connection]:
         """Run a transaction. A connection that was kept could cross a fork."""
         _create_privately(self._path)
-        with contextlib.closing(sqlite3.connect(self._path, PATIENCE, isolation_level=None)) as database:
+        with contextlib.closing(sqlite3.connect(self._path, timeout=PATIENCE, isolation_level=None)) as database:
             if not database.execute("SELECT 1 FROM sqlite_master").fetchall():
                 database.executescript(_SCHEMA)
             # On Windows, a journal that SQLite made would be as open as its folder. So it keeps using ours.

@@ -122,7 +122,7 @@ class FetchingGate(Gate):
             for part in cuts(np.array([stop - start for start, stop in pieces]), ROUND_BYTES) if pieces else ():
                 self._fetch(lacking[part], pieces[part])
 
-    def _fetch(self, lacking: list[tuple["FetchingGate", str, int]], pieces: list[ByteRange]) -> None:
+    def _fetch(self, lacking: list[tuple[FetchingGate, str, int]], pieces: list[ByteRange]) -> None:
         """Get some units and their checksums in one round, and trust them."""
         units: dict[tuple[FetchingGate, str], list[int]] = {}
         for gate, name, unit in lacking:

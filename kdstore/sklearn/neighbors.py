@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
@@ -18,7 +18,7 @@ from kdstore.sklearn.stored import StoredEstimator
 _EXPONENTS = {"euclidean": 2, "l2": 2, "manhattan": 1, "cityblock": 1, "l1": 1, "chebyshev": math.inf}
 _EXPONENTS |= dict.fromkeys(metrics.FORMS, 2)
 MODES = ("connectivity", "distance")
-Graph: TypeAlias = "sparse.csr_matrix | sparse.csr_array"
+type Graph = sparse.csr_matrix | sparse.csr_array
 
 
 class NeighborsEstimator(StoredEstimator):
@@ -135,7 +135,7 @@ class RadiusHits(NamedTuple):
         parts = (values[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist()))
         return np.fromiter(parts, object, len(self.offsets) - 1)
 
-    def without(self, is_dropped: np.ndarray) -> "RadiusHits":
+    def without(self, is_dropped: np.ndarray) -> RadiusHits:
         if not len(dropped := np.flatnonzero(is_dropped)):
             return self
         return RadiusHits(

@@ -173,7 +173,7 @@ class Classifier(ClassifierMixin, Predictor):
         super().partial_fit(X, y)
         if declared is not None:
             before = getattr(self, "declared_classes_", declared)
-            self.declared_classes_: list[np.ndarray] = list(map(_union, before, declared))
+            self.declared_classes_: list[np.ndarray] = list(map(_union, before, declared, strict=True))
             self._learn([known[:0] for known in self._classes], adding=True)
         return self
 

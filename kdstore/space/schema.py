@@ -20,7 +20,7 @@ def new_schema(layout: Layout, period: Any, dtype: Any, scale: Any = None) -> Sc
     """Check a build's arguments, and return its schema but for the columns, their meaning and a standard scale."""
     try:
         dtype = np.dtype(dtype).name
-    except (TypeError, ValueError, SyntaxError):
+    except TypeError, ValueError, SyntaxError:
         dtype = str(dtype)
     options.choice("dtype", dtype, ("float64", "float32"))
     if layout.space != "flat" and (period is not None or scale is not None or dtype != "float64"):

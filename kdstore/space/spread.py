@@ -16,14 +16,14 @@ class Spread(NamedTuple):
     variance: np.ndarray
 
     @classmethod
-    def of(cls, points: np.ndarray) -> "Spread":
+    def of(cls, points: np.ndarray) -> Spread:
         origin = points[0].copy() if len(points) else np.zeros(points.shape[1])
         offsets = points - origin if len(points) else origin[None]
         mean = offsets.mean(axis=0)
         offsets = (offsets - mean) / np.sqrt(len(offsets))  # so that the sum of squares can't overflow
         return cls(len(points), origin, mean, np.einsum("ij,ij->j", offsets, offsets))
 
-    def joined(self, other: "Spread") -> "Spread":
+    def joined(self, other: Spread) -> Spread:
         if not (self.rows and other.rows):
             return self if self.rows else other
         share, gap = other.rows / (self.rows + other.rows), other.origin - self.origin + other.mean - self.mean

@@ -103,7 +103,7 @@ class Gate:
         for name, pages in self._by_array(numbers):
             self._admit(name, pages)
 
-    def admit_together(self, wants: Sequence[tuple["Gate", np.ndarray]]) -> None:
+    def admit_together(self, wants: Sequence[tuple[Gate, np.ndarray]]) -> None:
         """Do as `admit` does for several groups of this commit. From a URL, that takes one round of requests."""
         for gate, numbers in wants:
             gate.admit(numbers)

@@ -36,7 +36,7 @@ class Group:
         Group.__init__(self, state["name"], state["entry"], state["arrays"], state["path"])
 
     @classmethod
-    def in_memory(cls, draft: Draft) -> "Group":
+    def in_memory(cls, draft: Draft) -> Group:
         draft = draft._replace(is_for_file=False)
         shapes = draft.shapes_with_checksums()
         data = {name: aligned_empty(shape.nbytes) for name, shape in shapes.items()}
@@ -52,7 +52,7 @@ class Group:
         return group
 
     @classmethod
-    def mapped(cls, descriptor: int, status: os.stat_result, name: str, entry: Entry, path: str) -> "Group":
+    def mapped(cls, descriptor: int, status: os.stat_result, name: str, entry: Entry, path: str) -> Group:
         """Give a group a map of its own, so that reading ahead in one doesn't make the system do so in the others."""
         shapes = {array: entry.shape(array) for array in entry.arrays}
         spans = [(entry.offset(array), size) for array, shape in shapes.items() if (size := shape.nbytes)]

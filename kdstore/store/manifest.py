@@ -44,11 +44,11 @@ class Schema(NamedTuple):
         unused = (number for number in range(len(self.columns) + len(self.retired)) if number not in self.retired)
         return dict(zip(self.columns, unused, strict=True))
 
-    def with_columns(self, added: dict[str, str]) -> "Schema":
+    def with_columns(self, added: dict[str, str]) -> Schema:
         dropped = [name for name in self.dropped if name not in added]
         return self._replace(columns=self.columns | added, optional=[*self.optional, *added], dropped=dropped)
 
-    def without_columns(self, names: Collection[str]) -> "Schema":
+    def without_columns(self, names: Collection[str]) -> Schema:
         numbers = self.numbers
         return self._replace(
             columns={name: kind for name, kind in self.columns.items() if name not in names},
@@ -71,13 +71,13 @@ class State(NamedTuple):
     version: int = 1  # of the format
 
     @classmethod
-    def first(cls, next_id: int, schema: Schema) -> "State":
+    def first(cls, next_id: int, schema: Schema) -> State:
         return cls(uuid.uuid4().hex, 0, uuid.uuid4().hex, next_id, schema, FORMAT_VERSION)
 
-    def next_commit(self) -> "State":
+    def next_commit(self) -> State:
         return self._replace(commit=self.commit + 1, version=FORMAT_VERSION)
 
-    def next_revision(self) -> "State":
+    def next_revision(self) -> State:
         return self.next_commit()._replace(revision=uuid.uuid4().hex)
 
 

@@ -169,7 +169,7 @@ class FileStore:
         with writer_lock(self.path, timeout):
             try:
                 old = self.newest(flags=os.O_RDWR)
-            except (FormatError, CorruptIndexError):
+            except FormatError, CorruptIndexError:
                 raise refusal from None
             if old.superblock is None:
                 raise refusal

@@ -23,7 +23,7 @@ class Superblock(NamedTuple):
         return fields + struct.pack("<I", _lookup3(fields))
 
     @classmethod
-    def unpack(cls, data: bytes) -> "Superblock | None":
+    def unpack(cls, data: bytes) -> Superblock | None:
         """Return None if `data` is damaged, or is a kind of superblock that kdstore doesn't write."""
         if len(data) != SIZE:
             return None
@@ -44,7 +44,7 @@ class Trailer(NamedTuple):
         return fields + xxhash.xxh3_64_digest(fields)
 
     @classmethod
-    def unpack(cls, data: bytes) -> "Trailer | None":
+    def unpack(cls, data: bytes) -> Trailer | None:
         if len(data) != TRAILER_SIZE:
             return None
         found = cls(*_TRAILER.unpack_from(data)[1:])

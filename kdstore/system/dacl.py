@@ -34,7 +34,7 @@ class Dacl:
     rules: tuple[Rule, ...]
     flags: int = field(default=_PROTECTED, compare=False)  # a protected list takes no rules from its folder
 
-    def protected(self) -> "Dacl":
+    def protected(self) -> Dacl:
         return Dacl(tuple(rule._replace(flags=rule.flags & ~_INHERITED) for rule in self.rules))
 
     def pack(self) -> bytes:

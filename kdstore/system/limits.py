@@ -15,7 +15,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # among the flags that Linux keeps for a process
 
 def usable_cores() -> int:
     """Return the cores that the process may run on, or fewer if its container has a quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.process_cpu_count() or 1
     quota = cgroups.cpu_quota()
     return cores if cores <= quota else math.ceil(quota)
 

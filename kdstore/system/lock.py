@@ -9,7 +9,7 @@ from kdstore.errors import IndexLockedError
 from kdstore.system import disk, host, signals
 
 POLL_SECONDS = 0.002
-_open_locks: set["FileLock"] = set()
+_open_locks: set[FileLock] = set()
 
 
 class FileLock:

@@ -14,10 +14,10 @@ from kdstore.system import host
 
 RANDOM, NORMAL, WILL_NEED, DONT_NEED = host.RANDOM, host.NORMAL, host.WILL_NEED, host.DONT_NEED
 
-_shared: "weakref.WeakValueDictionary[tuple[int, ...], FileMap]" = weakref.WeakValueDictionary()
+_shared: weakref.WeakValueDictionary[tuple[int, ...], FileMap] = weakref.WeakValueDictionary()
 
 
-def shared_map(descriptor: int, status: os.stat_result, start: int, stop: int) -> "FileMap":
+def shared_map(descriptor: int, status: os.stat_result, start: int, stop: int) -> FileMap:
     """Return the process's one map of that range, for scattered reads at first. It may have only so many maps."""
     if not host.HAS_LASTING_INODES:  # so the map might be another file's
         return FileMap(descriptor, start, stop)

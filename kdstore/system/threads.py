@@ -7,10 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from typing import TypeVar
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 Call = Callable[[int, int], int]
 
 LONGEST_PIECE = 0.02  # seconds in one kernel call, so that Ctrl-C is heard
@@ -113,7 +110,9 @@ def _is_alone(workers: int) -> bool:
     return workers == 1 or not threading.main_thread().is_alive()  # no pool can start while Python exits
 
 
-def in_order(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Generator[Result, None, None]:
+def in_order[Item, Result](
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int
+) -> Generator[Result]:
     """Like `map`, on threads, working at most `workers + 1` items ahead of the consumer."""
     items = iter(items)
     head = list(itertools.islice(items, 2))

@@ -297,7 +297,7 @@ class _Pin:
             _take(self.handle, _READERS_BYTE, _AT_ONCE)
 
 
-_pins: "weakref.WeakValueDictionary[tuple[int, int], _Pin]" = weakref.WeakValueDictionary()
+_pins: weakref.WeakValueDictionary[tuple[int, int], _Pin] = weakref.WeakValueDictionary()
 
 
 def _run(steps: list[Callable[[], object]]) -> None:

@@ -94,7 +94,6 @@ class Wkb(pa.ExtensionType):
         return cls(json.loads(text))
 
 
-@pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 21, reason="older pyarrow lacks these types")
 @pytest.mark.parametrize(
     ("facts", "space", "crs"),
     [

@@ -151,7 +151,7 @@ def boxes(bench):
             for peer, job in {
                 "Rtree": lambda low=low, high=high, boxed=boxed: boxed.intersection_v(low, high)[1],
                 "flannrust": lambda low=low, high=high, flann=flann: [
-                    len(ids) for ids in map(flann.query_box, low, high)
+                    len(ids) for ids in map(flann.query_box, low, high, strict=True)
                 ],
             }.items():
                 ours = functools.partial(index.in_box, low, high, workers=1)

@@ -19,7 +19,7 @@ def to_arrow(name: str, column: Any, own: bool = False) -> pa.Array | Cells:
         return column
     try:
         array = _any_arrow(name, column)
-    except (InputError, MemoryError):
+    except InputError, MemoryError:
         raise
     except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
         raise unsupported(name, f"has mixed or unusual values ({show(str(error.args[0]))})") from error

@@ -241,7 +241,7 @@ def first_failure(array: pa.Array, convert: Callable[[pa.Array], object]) -> int
         try:
             convert(array[start:middle])
             start = middle
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        except pa.ArrowInvalid, pa.ArrowNotImplementedError:
             stop = middle
     return start
 

@@ -70,7 +70,7 @@ def _column(column: pa.Array | Cells, field: pa.Field, name_row: RowNamer) -> pa
 
     try:
         return convert(array)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+    except pa.ArrowInvalid, pa.ArrowNotImplementedError:
         row = first_failure(array, convert)
     value = array[row : row + 1].cast(TEXT)[0].as_py()
     arrived = show(value) if isinstance(column, Cells) else f"the {type_name(array.type)} value {show(value)}"

@@ -44,7 +44,7 @@ class Survey:
             elif ONLY_TEXT not in findings:
                 findings.add(examine_cells(column))
 
-    def merge(self, other: "Survey") -> None:
+    def merge(self, other: Survey) -> None:
         """Take in what a survey of other rows, with the same columns, has seen."""
         ours, theirs = self._findings or {}, other._findings or {}
         self._findings = {name: ours.get(name, set()) | theirs.get(name, set()) for name in ours | theirs}

@@ -47,7 +47,7 @@ def parse_type(name: Any) -> pa.DataType:
         try:
             dtype = np.dtype(name)
             return TEXT if dtype.kind in "USTO" else parse_type(pa.from_numpy_dtype(dtype))
-        except (TypeError, ValueError, SyntaxError, pa.ArrowException):
+        except TypeError, ValueError, SyntaxError, pa.ArrowException:
             pass
     raise InputError(f"{show(name)} isn't a column type; use text, int, float, bool, datetime or a numpy dtype")
 
@@ -126,7 +126,7 @@ class CellsType(pa.ExtensionType):
         return json.dumps(self.facts).encode()
 
     @classmethod
-    def __arrow_ext_deserialize__(cls, storage: pa.DataType, serialized: bytes) -> "CellsType":
+    def __arrow_ext_deserialize__(cls, storage: pa.DataType, serialized: bytes) -> CellsType:
         return cls(storage, tuple(json.loads(serialized)))
 
 

@@ -11,7 +11,7 @@ def damage_reported(kind: str) -> Iterator[None]:
     """Wrap calls into a format's library, which raise all manner of things at a broken file."""
     try:
         yield
-    except (KDStoreError, MemoryError):
+    except KDStoreError, MemoryError:
         raise
     except BaseException as error:
         is_panic = type(error).__name__ == "PanicException"  # from Rust, and no Exception

@@ -49,7 +49,7 @@ def part_of(item: Any, request: ReadRequest) -> TablePart:
 def _axes(geometries: np.ndarray) -> str:
     if shapely.get_coordinate_dimension(geometries).max(initial=0) <= 2:
         return "xy"
-    has_m = hasattr(shapely, "has_m") and shapely.geos_version >= (3, 12) and shapely.has_m(geometries).any()
+    has_m = shapely.geos_version >= (3, 12) and shapely.has_m(geometries).any()
     return "xy" + "z" * bool(shapely.has_z(geometries).any()) + "m" * bool(has_m)
 
 

@@ -75,9 +75,9 @@ class _Draft(contextlib.ExitStack):
         self._named = self.enter_context(contextlib.ExitStack())
         with signals.deferred():
             is_plain = pyogrio.util.vsi_path(beside := os.path.abspath(beside)) == beside
-            # On Windows, older Pythons make it no more private than its parent, so it goes in the user's own.
+            # On Windows it stays until the end, and a kill would leave it beside the user's files.
             folder = tempfile.TemporaryDirectory(
-                prefix=".kdstore-", dir=beside if is_plain and host.HAS_MODES else None
+                prefix=".kdstore-", dir=beside if is_plain and not host.PINS_MAPPED_FILES else None
             )
             self.path = os.path.join(self._named.enter_context(folder), "draft.gpkg")
         # A journal on disk would need the folder.

@@ -68,7 +68,7 @@ def _pieces(file: IO[bytes], encoding: str, line: int) -> Iterator[bytes]:
 def _encoding(label: str) -> Any:
     try:
         "".encode(label if webencodings.lookup(label) is None else "utf-8")  # refuses codecs that aren't text
-    except (LookupError, ValueError):
+    except LookupError, ValueError:
         raise InputError(f"the encoding {show(label)} is unknown; try one such as cp1252 or utf-16le") from None
     return webencodings.lookup(label) or webencodings.Encoding(label, codecs.lookup(label))
 

@@ -5,7 +5,7 @@ import copy
 import importlib
 import re
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numba
 import numpy as np
@@ -17,8 +17,6 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
 from kdstore.kernels.toolchain.words import CONSTANTS, ENTRY, Structs, constants
-
-Function = TypeVar("Function")
 
 # No fastmath: exactness relies on every sum being rounded as written. No reference counting or Python
 # exceptions: they would tie the code to numba's runtime.
@@ -82,7 +80,7 @@ class _ToIR(Compiler):
         return pipelines
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function](function: Function) -> Function:
     """Compile `function` into its callers, where `Fixed` arguments fold its branches away."""
     dispatcher = numba.njit(pipeline_class=_ToIR, **_OPTIONS, **_INNER)(function)
     resolve = dispatcher.get_call_template

@@ -3,7 +3,7 @@
 import functools
 import struct
 from collections.abc import Iterable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +14,8 @@ ENTRY = "kdstore_entry"  # the one symbol of a kernel's object file: `int64 (wor
 CONSTANTS = "kdstore_constants"  # a table in its IR, with a row (is fixed, value) for each of `constants`
 _WORD, _FLOAT = struct.Struct("q"), struct.Struct("d")
 
-Item = TypeVar("Item", bound=tuple[Any, ...])
 
-
-class Structs(Generic[Item]):
+class Structs[Item: tuple[Any, ...]]:
     """Tuples of one type, which a kernel indexes like an array. There must be at least one."""
 
     def __init__(self, items: Iterable[Item]) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import numpy as np
 
@@ -13,8 +12,6 @@ from kdstore.tree.build.budget import Budget
 from kdstore.tree.build.spill import Shelf
 from kdstore.tree.masks import union
 from kdstore.tree.rows import Rows, cut, join
-
-Result = TypeVar("Result")
 
 ROW_OVERHEAD = 16  # bytes of bookkeeping for each row of a build in memory
 SAMPLE_PER_BUCKET = 64
@@ -100,7 +97,7 @@ class Spool(contextlib.AbstractContextManager["Spool"]):
             assert self._shelf is not None
             self._shelf.forget()
 
-    def drain(self, process: Callable[[list[Rows]], Result]) -> Iterator[Result]:
+    def drain[Result](self, process: Callable[[list[Rows]], Result]) -> Iterator[Result]:
         """Pass the spilled chunks through `process`, which must copy them, in bundles, on threads.
 
         The last come first. They are the likeliest to be cached still, and the file can shrink as it is read.

@@ -47,7 +47,7 @@ class Found(NamedTuple):
         """Return each hit's query, if they are numbered from `first`."""
         return np.repeat(np.arange(first, first + len(self.offsets) - 1), np.diff(self.offsets))
 
-    def where(self, kept: np.ndarray) -> "Found":
+    def where(self, kept: np.ndarray) -> Found:
         offsets = offsets_of(kept)[self.offsets]
         return Found(offsets, self.ids[kept], None if self.distances is None else self.distances[kept])
 

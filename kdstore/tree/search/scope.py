@@ -36,7 +36,7 @@ class Scope:
         return sum(segment.leaves + segment.root + 1 for segment in self.segments)
 
     @functools.cached_property
-    def numbered(self) -> "Scope":
+    def numbered(self) -> Scope:
         """The same trees, with their slots, leaves and nodes counted through, so that one array can serve them all."""
         trees, leaves, nodes = [], 0, sum(segment.leaves for segment in self.segments)
         for segment, tree in zip(self.segments, self.trees, strict=True):
@@ -50,10 +50,10 @@ class Scope:
         return {own: tree.leaf_base * LEAF_SIZE for own, tree in zip(self.segments, self.numbered.trees, strict=True)}
 
     @classmethod
-    def live(cls, segments: Sequence[Segment]) -> "Scope":
+    def live(cls, segments: Sequence[Segment]) -> Scope:
         return cls(segments, [segment.live_tree for segment in segments], sum(segment.live for segment in segments))
 
-    def only(self, numbers: Sequence[int]) -> "Scope":
+    def only(self, numbers: Sequence[int]) -> Scope:
         if list(numbers) == list(range(len(self.trees))):
             return self
         return Scope([self.segments[n] for n in numbers], [self.trees[n] for n in numbers], self.points)

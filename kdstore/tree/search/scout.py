@@ -209,7 +209,7 @@ def _boxes(regions: Regions, only_counts: bool) -> Chooser:
 def scout_regions(scope: Scope, metric: Metric, regions: Regions, only_counts: bool) -> None:
     is_box = metric.norm == BOX
     choose = _boxes(regions, only_counts) if is_box else _balls(metric, regions.low, regions.radii, only_counts)
-    walkers = list(map(_Walker, scope.segments, scope.trees))
+    walkers = list(map(_Walker, scope.segments, scope.trees, strict=True))
     _in_step(walker.walk(walker.from_root(len(regions.low)), choose) for walker in walkers)
     _in_step(map(_Walker.finish, walkers))
 
@@ -227,7 +227,7 @@ def scout_nearest(
     A search dives to the nearest twig, and finishes the lowest node on its way that has `k` points, its *home*, before
     it looks elsewhere. From then on it keeps within the distance that it found there.
     """
-    walkers = list(map(_Walker, scope.segments, scope.trees))
+    walkers = list(map(_Walker, scope.segments, scope.trees, strict=True))
     homes = [np.full(len(queries), tree.root) for tree in scope.trees]
 
     def nearest(asking: np.ndarray, boxes: np.ndarray, is_open: np.ndarray) -> tuple[np.ndarray, None]:
@@ -242,7 +242,7 @@ def scout_nearest(
         return walker.walk(walker.from_root(len(queries)), nearest, whole_twigs=True, seen=seen)
 
     in_limit = _balls(metric, queries, np.array([limit]), only_counts=False)
-    _in_step(map(dive, walkers, homes))
+    _in_step(map(dive, walkers, homes, strict=True))
     _in_step(
         walker.walk(Visits(np.arange(len(queries)), home), in_limit, whole_twigs=True)
         for walker, home in zip(walkers, homes, strict=True)
