@@ -56,7 +56,6 @@ def _has(module):
 
 def normals(bench):
     """pgeof's nearest neighbours are in float32, so it gets the points about their mean."""
-    import jakteristics
     import pgeof
 
     def by_knn(points):
@@ -75,13 +74,13 @@ def normals(bench):
             bench.race("normals", case, threads, ours, {"pgeof": functools.partial(by_knn, points)}, check)
         if bench.wants(case := f"normals, {name}, r=1 m"):
             points = points[:: 4 if name == "scan" else 1].copy()  # which is so dense that the peers take minutes
-            names = ["nx", "ny", "nz"]
-            peers = {
-                "pgeof": functools.partial(pgeof.compute_features_selected, points, 1.0, 50_000, ids),
-                "jakteristics": functools.partial(
-                    jakteristics.compute_features, points, 1.0, num_threads=threads, feature_names=names
-                ),
-            }
+            peers = {"pgeof": functools.partial(pgeof.compute_features_selected, points, 1.0, 50_000, ids)}
+            if _has("jakteristics"):
+                from jakteristics import compute_features
+
+                peers["jakteristics"] = functools.partial(
+                    compute_features, points, 1.0, num_threads=threads, feature_names=["nx", "ny", "nz"]
+                )
             bench.race("normals", case, threads, _ours(points, threads, "local_shape", radius=1), peers, check)
 
 
