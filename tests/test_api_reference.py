@@ -1,6 +1,7 @@
 """Holds docs/api.md to the code."""
 
 import builtins
+import importlib
 import inspect
 import re
 from pathlib import Path
@@ -57,3 +58,16 @@ def test_each_error_is_what_the_page_says_it_is(name):
     bases = {getattr(kdstore, base, None) or getattr(builtins, base) for base in re.findall(r"\w+", listed)}
 
     assert bases == set(getattr(kdstore, name).__bases__) - {kdstore.KDStoreError}
+
+
+@pytest.mark.parametrize("package", ["", ".io", ".scipy", ".sklearn", ".dask", ".plot"])
+def test_every_public_call_has_a_signature_that_tools_can_read(package):
+    """Reading one evaluates its annotations, which fails on a name that is imported only for type checking."""
+    module = importlib.import_module(f"kdstore{package}")
+    exported = [getattr(module, name) for name in module.__all__]
+    classes = [kind for kind in exported if inspect.isclass(kind) and not issubclass(kind, Exception)]
+    members = [getattr(kind, name, None) for kind in classes for name in public(kind)]
+    calls = [*classes, *filter(inspect.isfunction, exported + members)]
+
+    assert calls
+    assert all(inspect.signature(call) for call in calls)

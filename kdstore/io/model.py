@@ -47,7 +47,7 @@ class Chunk(NamedTuple):
     """Some rows: C-ordered float64 `points`, their other columns, and `name_row(i)` to describe row i."""
 
     points: np.ndarray
-    columns: pa.Table | None
+    columns: "pa.Table | None"
     name_row: RowNamer
     file: str = ""  # the path that they came from, if they did
     part: int = 0  # which array, table or file of the input that was
@@ -85,7 +85,7 @@ class OpenFile(NamedTuple):
 class Cells(NamedTuple):
     """A column of a text file, not yet typed, and what its file tells about it."""
 
-    strings: pa.Array
+    strings: "pa.Array"
     mark: str | None  # the decimal mark; None if nothing tells, and then a point is taken
     quoted: bool = False  # as text, by a writer that leaves numbers bare
     placeholders: bool = True  # whether NA and the like may stand for no value
@@ -160,7 +160,7 @@ class OutputFile(NamedTuple):
 
     path: Path  # the name that the file will get, once it is whole
     file: IO[bytes]  # empty, and seekable
-    schema: pa.Schema
+    schema: "pa.Schema"
     about: About | None  # of the index that the rows are from
     has_points: bool  # whether the tables have every coordinate. They are null in the row of a query that found nothing
 
