@@ -43,10 +43,12 @@ from kdstore.kernels.toolchain.simd import (
     smallest,
     store,
 )
+from kdstore.kernels.toolchain.target import has_wide_vectors
 from kdstore.kernels.trust import note_leaf, note_node
 
 ROUGH_QUERIES = MAX_SQUAD * MAX_DIM
 ROUGH_LEAF = LEAF_SIZE * MAX_DIM
+STRIP = LEAF_SIZE if has_wide_vectors() else LEAF_SIZE // 2  # slots: few enough for four sums to stay in registers
 # In the unit cube, with up to 64 axes, a rough distance exceeds the true one by less than these.
 RELATIVE_ERROR, ABSOLUTE_ERROR = 1e-5, 2.0**-19
 
@@ -98,20 +100,21 @@ def may_reach(metric: Metric, points: Array, squad: Squad, waiting: int, rough: 
     for axis in range(dim):
         values = load(points, axis * LEAF_SIZE, LEAF_SIZE)
         store(rough.leaf, axis * LEAF_SIZE, narrow(scaled(metric, axis, values - rough.origin[axis]) * rough.scale))
-    reached, first = 0, load_narrow(rough.leaf, 0, LEAF_SIZE)
+    reached, first = 0, load_narrow(rough.leaf, 0, STRIP)
     while waiting:  # four at a time, since each sum has to wait for its last step
         a, waiting = next_member(waiting, 0)
         b, waiting = next_member(waiting, a)
         c, waiting = next_member(waiting, a)
         d, waiting = next_member(waiting, a)
-        to_a = to_b = to_c = to_d = first - first
-        for axis in range(dim):
-            column, queries = load_narrow(rough.leaf, axis * LEAF_SIZE, LEAF_SIZE), at(rough.queries, axis)
-            to_a, to_b = add_square(to_a, column - queries[a * dim]), add_square(to_b, column - queries[b * dim])
-            to_c, to_d = add_square(to_c, column - queries[c * dim]), add_square(to_d, column - queries[d * dim])
-            prefetch(at(points, (dim + axis) * LEAF_SIZE + (count_bits(waiting) & 12) * 2))  # the next leaf
-        reached |= bit_if_reached(to_a, a, squad, rough) | bit_if_reached(to_b, b, squad, rough)
-        reached |= bit_if_reached(to_c, c, squad, rough) | bit_if_reached(to_d, d, squad, rough)
+        for slot in range(0, LEAF_SIZE, STRIP):
+            to_a = to_b = to_c = to_d = first - first
+            for axis in range(dim):
+                column, queries = load_narrow(rough.leaf, axis * LEAF_SIZE + slot, STRIP), at(rough.queries, axis)
+                to_a, to_b = add_square(to_a, column - queries[a * dim]), add_square(to_b, column - queries[b * dim])
+                to_c, to_d = add_square(to_c, column - queries[c * dim]), add_square(to_d, column - queries[d * dim])
+                prefetch(at(points, (dim + axis) * LEAF_SIZE + (count_bits(waiting) & 12) * 2))  # the next leaf
+            reached |= bit_if_reached(to_a, a, squad, rough) | bit_if_reached(to_b, b, squad, rough)
+            reached |= bit_if_reached(to_c, c, squad, rough) | bit_if_reached(to_d, d, squad, rough)
     return reached
 
 
