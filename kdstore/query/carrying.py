@@ -1,6 +1,7 @@
 """`carry`: reads columns of a search's queries again, once its result asks for them."""
 
 import os
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -98,7 +99,8 @@ class PlainQueries(QueryTable):
 def _as_it_is(points: Any) -> Any:
     """Return the input in a form that later sorting, or setting of columns, leaves alone."""
     if is_pandas(points, "DataFrame"):
-        return points.copy(deep=False)  # pandas copies shared values once they are written to
+        # From version 3, pandas copies shared values only once they are written to. Before, `*=` wrote through.
+        return points.copy(deep=sys.modules["pandas"].__version__.startswith("2."))
     if isinstance(points, list | tuple) and points and (is_path(points[0]) or hasattr(points[0], "keys")):
         return list(map(_as_it_is, points))
     return dict(points) if type(points) is dict else points
